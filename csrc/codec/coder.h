@@ -1,0 +1,81 @@
+// What a collective asks of a device: three passes over a batch of segments.
+#pragma once
+
+#include "codec/format.h"
+#include "codec/random.h"
+
+namespace cgx {
+
+// Evenly spaced segments of one layer that share a layout and an owner. On the wire they follow
+// one another.
+struct Run {
+  Layout layout;
+  int64_t offset;    // of the first value, in the tensor
+  int64_t position;  // of the first value, in its layer
+  int64_t stride;    // values from one segment to the next
+  uint64_t key;      // see layer_key
+  uint64_t uses;     // the layer's use count, less the batch's round
+  int wire_offset;   // within a rank's slot
+  int first;         // how many of the batch's segments come before this run
+  int count;
+  int owner;
+};
+
+// `inbox` and `outbox` each have one slot of `slot_bytes` per rank.
+struct Batch {
+  const Run* runs;
+  int run_count;
+  int segments;
+  void* data;
+  const uint8_t* inbox;
+  uint8_t* outbox;
+  int64_t slot_bytes;
+  int rank;
+  int world;
+  int divisor;
+  uint64_t round;
+};
+
+// One segment of a batch.
+struct Segment {
+  const Run* run;
+  int64_t position;
+  int64_t wire_offset;
+  char* data;
+};
+
+CGX_INLINE Segment find_segment(const Batch& batch, int index) {
+  int low = 0;
+  for (int high = batch.run_count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (batch.runs[middle].first <= index ? low : high) = middle;
+  }
+  const Run& run = batch.runs[low];
+  const int64_t nth = index - run.first;
+  const int64_t offset = (run.offset + nth * run.stride) * size_of(run.layout.dtype);
+  return {&run, run.position + nth * run.stride, run.wire_offset + nth * run.layout.bytes,
+          static_cast<char*>(batch.data) + offset};
+}
+
+CGX_INLINE uint32_t key_of(const Batch& batch, const Segment& segment, int sender, Stage stage) {
+  return segment_key(segment.run->key, segment.run->uses + batch.round, sender, stage,
+                     segment.position);
+}
+
+enum class Pass : uint8_t {
+  // Codes this rank's values into the outbox slot of each segment's owner.
+  kEncode,
+  // For segments that this rank owns: adds the peers' inbox slots and its own values in rank
+  // order, divides, codes the result into its own outbox slot, and decodes that into the tensor.
+  kReduce,
+  // Decodes the inbox slot of each segment's owner into the tensor.
+  kDecode,
+};
+
+class Coder {
+ public:
+  virtual ~Coder() = default;
+  virtual void run(Pass pass, const Batch& batch) = 0;
+};
+
+}  // namespace cgx

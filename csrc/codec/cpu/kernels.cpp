@@ -1,0 +1,207 @@
+// The three passes, segment by segment. Compiled once per instruction set, so nothing here may
+// use the standard library's inline code (see portable.h).
+#include "codec/cpu/kernels.h"
+
+#include "codec/cpu/convert.h"
+#include "codec/cpu/hadamard_kernel.h"
+#include "codec/cpu/maxmin_kernel.h"
+
+namespace cgx::cpu::CGX_ISA {
+namespace {
+
+struct alignas(64) Buffer {
+  float values[kMaxSegment];
+};
+
+// Calls `visit(nth row, begin, end)` for each row among the segment's coded values.
+template <class Visit>
+void for_each_row(const Segment& segment, Visit visit) {
+  const Layout& layout = segment.run->layout;
+  if (layout.row_width == 0) return;
+  int64_t next = layout.row_width - segment.position % layout.row_width;
+  for (int row = 0, begin = 0; begin < layout.coded; ++row, next += layout.row_width) {
+    const int end = static_cast<int>(lesser<int64_t>(next, layout.coded));
+    visit(row, begin, end);
+    begin = end;
+  }
+}
+
+bool all_zero(const float* x, int count) {
+  if (x[0] != 0.f) return false;
+  uint32_t bits = 0;
+  for (int i = 0; i < count; ++i) bits |= bit_cast<uint32_t>(x[i]);
+  return bits << 1 == 0;
+}
+
+// Writes all of a segment's bytes but its exact tail.
+void encode_values(const Segment& segment, uint32_t key, const float* x, uint8_t* out,
+                   Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  memset(out + layout.padding_at, 0, static_cast<size_t>(layout.bytes - layout.padding_at));
+  if (layout.coded == 0) return;
+  if (layout.coding.codec == Codec::kHadamard) {
+    encode_hadamard(layout, key, x, out, ahead);
+  } else {
+    encode_maxmin(layout, key, x, out, ahead);
+  }
+  if (layout.dtype == DType::kFloat16) {
+    const ValueRange range = find_extremes(x, layout.coded).range;
+    store(out + layout.range_at, ValueRange{range.low + 0.f, range.high + 0.f});
+  }
+  uint8_t* flags = out + layout.flags_at;
+  memset(flags, 0, static_cast<size_t>(layout.tail_at - layout.flags_at));
+  for_each_row(segment, [&](int row, int begin, int end) {
+    if (all_zero(x + begin, end - begin)) flags[row / 8] |= static_cast<uint8_t>(1 << row % 8);
+  });
+}
+
+// Decodes all of a segment's values but its exact tail.
+void decode_values(const Segment& segment, uint32_t key, const uint8_t* in, float* out,
+                   Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  if (layout.coded == 0) return;
+  if (layout.coding.codec == Codec::kHadamard) {
+    decode_hadamard(layout, key, in, out, ahead);
+  } else {
+    decode_maxmin(layout, in, out, ahead);
+  }
+  const uint8_t* flags = in + layout.flags_at;
+  for_each_row(segment, [&](int row, int begin, int end) {
+    if (flags[row / 8] >> row % 8 & 1) memset(out + begin, 0, sizeof(float) * (end - begin));
+  });
+}
+
+// The segment's first `count` values as fp32: in place, or converted into `spare`.
+const float* own_values(const Segment& segment, int count, Buffer& spare) {
+  const DType dtype = segment.run->layout.dtype;
+  if (dtype == DType::kFloat32) return reinterpret_cast<const float*>(segment.data);
+  to_floats(dtype, segment.data, count, spare.values);
+  return spare.values;
+}
+
+char* tail_of(const Segment& segment) {
+  return segment.data + segment.run->layout.coded * size_of(segment.run->layout.dtype);
+}
+
+size_t tail_bytes(const Layout& layout) {
+  return static_cast<size_t>(layout.padding_at - layout.tail_at);
+}
+
+void encode(const Batch& batch, const Segment& segment, Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  uint8_t* out = batch.outbox + segment.run->owner * batch.slot_bytes + segment.wire_offset;
+  Buffer spare;
+  encode_values(segment, key_of(batch, segment, batch.rank, Stage::kScatter),
+                own_values(segment, layout.coded, spare), out, ahead);
+  memcpy(out + layout.tail_at, tail_of(segment), tail_bytes(layout));
+}
+
+void decode(const Batch& batch, const Segment& segment, const uint8_t* slots, Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  const uint8_t* in = slots + segment.run->owner * batch.slot_bytes + segment.wire_offset;
+  const uint32_t key = key_of(batch, segment, segment.run->owner, Stage::kGather);
+  if (layout.dtype == DType::kFloat32) {
+    decode_values(segment, key, in, reinterpret_cast<float*>(segment.data), ahead);
+  } else {
+    Buffer spare;
+    decode_values(segment, key, in, spare.values, ahead);
+    from_floats(layout.dtype, spare.values, layout.coded, largest_value(layout.dtype),
+                segment.data);
+  }
+  memcpy(tail_of(segment), in + layout.tail_at, tail_bytes(layout));
+}
+
+const uint8_t* peer_bytes(const Batch& batch, const Segment& segment, int peer) {
+  return batch.inbox + peer * batch.slot_bytes + segment.wire_offset;
+}
+
+// What `rank` contributes to a segment that this rank owns.
+const float* contribution(const Batch& batch, const Segment& segment, int rank, Buffer& spare) {
+  const Layout& layout = segment.run->layout;
+  if (rank == batch.rank) return own_values(segment, layout.length, spare);
+  const uint8_t* in = peer_bytes(batch, segment, rank);
+  decode_values(segment, key_of(batch, segment, rank, Stage::kScatter), in, spare.values,
+                {segment.data, size_of(layout.dtype)});
+  to_floats(layout.dtype, in + layout.tail_at, layout.length - layout.coded,
+            spare.values + layout.coded);
+  return spare.values;
+}
+
+// sum = (a + b) / divisor, where sum may be a.
+void add_and_divide(const float* a, const float* b, int divisor, int count, float* sum) {
+  const float by = static_cast<float>(divisor), inverse = 1.f / by;
+  const auto apply = [&](auto divide) {
+    int i = 0;
+    for (; i + kFloatLanes <= count; i += kFloatLanes) {
+      store(sum + i, divide(load<Floats>(a + i) + load<Floats>(b + i)));
+    }
+    for (; i < count; ++i) sum[i] = divide(a[i] + b[i]);
+  };
+  if ((divisor & (divisor - 1)) == 0) {
+    apply([&](auto x) { return x * inverse; });
+  } else {
+    apply([&](auto x) { return x / by; });
+  }
+}
+
+// Decoding clamps to fp16's range, which would hide an overflow. So a sum beyond that range
+// becomes infinite here, unless the ranks' extremes prove that only noise took it there.
+void mark_overflow(const Batch& batch, const Segment& segment, float* sum, Buffer& spare) {
+  const Layout& layout = segment.run->layout;
+  ValueRange bound{0.f, 0.f};
+  for (int rank = 0; rank < batch.world; ++rank) {
+    const ValueRange range =
+        rank == batch.rank
+            ? find_extremes(own_values(segment, layout.coded, spare), layout.coded).range
+            : load<ValueRange>(peer_bytes(batch, segment, rank) + layout.range_at);
+    bound = {bound.low + range.low, bound.high + range.high};
+  }
+  const float divisor = static_cast<float>(batch.divisor);
+  const float high = bound.high / divisor >= kFloat16Overflow ? kFloat16Overflow : infinity();
+  const float low = bound.low / divisor <= -kFloat16Overflow ? -kFloat16Overflow : -infinity();
+  for (int i = 0; i < layout.coded; ++i) {
+    sum[i] = sum[i] >= high ? infinity() : sum[i] <= low ? -infinity() : sum[i];
+  }
+}
+
+void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  Buffer total, spare;
+  float* sum = total.values;
+  const float* so_far = contribution(batch, segment, 0, total);
+  for (int rank = 1; rank < batch.world; ++rank) {
+    const int divisor = rank == batch.world - 1 ? batch.divisor : 1;
+    add_and_divide(so_far, contribution(batch, segment, rank, spare), divisor, layout.length, sum);
+    so_far = sum;
+  }
+  // An average cannot overflow.
+  if (layout.dtype == DType::kFloat16 && layout.coded > 0 && batch.divisor < batch.world) {
+    mark_overflow(batch, segment, sum, spare);
+  }
+
+  uint8_t* out = batch.outbox + batch.rank * batch.slot_bytes + segment.wire_offset;
+  encode_values(segment, key_of(batch, segment, batch.rank, Stage::kGather), sum, out, ahead);
+  for (int i = layout.coded; i < layout.length; ++i) sum[i] = canonical(sum[i]);
+  from_floats(layout.dtype, sum + layout.coded, layout.length - layout.coded, infinity(),
+              out + layout.tail_at);
+  decode(batch, segment, batch.outbox, ahead);
+}
+
+}  // namespace
+
+void run(Pass pass, const Batch& batch, int begin, int end) {
+  for (int index = begin; index < end; ++index) {
+    const Segment segment = find_segment(batch, index);
+    const Lookahead ahead{find_segment(batch, lesser(index + 1, end - 1)).data,
+                          size_of(segment.run->layout.dtype)};
+    if (pass == Pass::kEncode) {
+      encode(batch, segment, ahead);
+    } else if (pass == Pass::kReduce) {
+      reduce(batch, segment, ahead);
+    } else {
+      decode(batch, segment, batch.inbox, ahead);
+    }
+  }
+}
+
+}  // namespace cgx::cpu::CGX_ISA

@@ -1,0 +1,60 @@
+// The byte layout of a segment: up to 8192 consecutive values of one layer, coded together.
+// docs/format.md describes it, and tests/codec/reference.py specifies it bit for bit.
+#pragma once
+
+#include "codec/dtype.h"
+
+namespace cgx {
+
+// Raise this with any change to the bytes that ranks exchange.
+constexpr int kWireVersion = 1;
+
+constexpr int kMaxSegment = 8192;
+// Codes are packed in blocks of this many, which is also the size of the Hadamard transform.
+constexpr int kBlock = 128;
+constexpr int kMaxBlocks = kMaxSegment / kBlock;
+// A packed block takes this many bytes per bit of width.
+constexpr int kPlaneBytes = kBlock / 8;
+constexpr int kMaxBits = 8;
+constexpr int kMinBucket = 8;
+constexpr int kWireAlignment = 16;
+
+enum class Codec : uint8_t { kExact, kMaxMin, kHadamard };
+
+struct Coding {
+  Codec codec = Codec::kExact;
+  bool stochastic = false;  // maxmin only
+  bool exact_tail = false;  // never code a layer's last, partial bucket
+  int bits = 32;
+  int bucket_size = kBlock;  // values per scale; hadamard's is always kBlock
+};
+
+// The smallest and largest coded value. fp16 segments carry it so that their owner can tell a
+// sum that overflows from one that quantization noise pushed over the edge.
+struct ValueRange {
+  float low, high;
+};
+
+// The first `coded` values are quantized and the rest follow exact. The codes start at byte 0,
+// and each of the other parts ends where the next begins.
+struct Layout {
+  Coding coding;
+  DType dtype;
+  int length;
+  int coded;
+  int headers_at;  // scales and widths, or minima and steps
+  int range_at;    // a ValueRange, for fp16 only
+  int flags_at;    // one bit per row, set where its coded values are all zero
+  int tail_at;
+  int padding_at;
+  int bytes;
+  int64_t row_width;  // 0: the layer has no rows
+};
+
+// Values in each segment of a layer but the last.
+int segment_length(const Coding& coding);
+
+// Throws std::invalid_argument for a coding that the format cannot express.
+Layout make_layout(const Coding& coding, DType dtype, int length, int64_t row_width);
+
+}  // namespace cgx
