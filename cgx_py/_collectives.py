@@ -1,0 +1,77 @@
+"""One compressed call, and the two ways to keep traffic exact."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from . import _C
+from ._engines import engine_for, resolve_group, timeout_of
+from ._settings import parse
+
+_side_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
+_side_groups = weakref.WeakKeyDictionary()
+
+
+def all_reduce(
+    tensor: torch.Tensor,
+    bits: int | None = None,
+    op: dist.ReduceOp | dist.ReduceOp.RedOpType = dist.ReduceOp.AVG,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    **compression_params: object,
+) -> dist.Work | None:
+    """Averages or sums `tensor` over the group, in place and compressed. Collective.
+
+    `tensor` is dense fp32, fp16 or bf16. Every rank ends with the same bits. `bits` defaults to
+    the environment, then to 4; the other keywords are those of `CGXState`'s `compression_params`.
+    With `async_op` it returns a work to wait for, and `tensor` must be left alone until then.
+    """
+    settings = parse(_C.Use.call, {**compression_params, "bits": bits})
+    if _C.ExactScope.active():
+        settings = parse(_C.Use.call, {"bits": 32})
+    average = op == dist.ReduceOp.AVG
+    if not (average or op == dist.ReduceOp.SUM):
+        raise ValueError(
+            f"op={op!r}: only SUM and AVG can be compressed; use torch.distributed.all_reduce"
+        )
+    if not isinstance(tensor, torch.Tensor) or not _C.is_compressible(tensor):
+        raise TypeError(
+            f"cannot compress {_describe(tensor)}: expected a plain, dense tensor of float32, "
+            "float16 or bfloat16; use torch.distributed.all_reduce"
+        )
+    work = engine_for(resolve_group(group)).all_reduce(tensor, settings, average)
+    if async_op:
+        return work
+    work.wait()
+    return None
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {type(value).__name__} of {value.dtype} with layout {value.layout}"
+    return f"a {type(value).__name__}"
+
+
+@contextlib.contextmanager
+def exact() -> Iterator[None]:
+    """Nothing that this thread starts inside the block is compressed, backward passes included.
+
+    Every rank must make the same calls inside it. It also works as a decorator.
+    """
+    scope = _C.ExactScope()
+    try:
+        yield
+    finally:
+        scope.leave()
+
+
+def side_group() -> dist.ProcessGroup:
+    """A stock group of all ranks, which never compresses. The first call is collective."""
+    world = resolve_group(None)
+    if _side_groups.get(world) not in dist.distributed_c10d._world.pg_map:
+        # Without a backend, new_group() would inherit "cgx".
+        _side_groups[world] = dist.new_group(backend="gloo", timeout=timeout_of(world))
+    return _side_groups[world]

@@ -1,0 +1,79 @@
+"""Reads the settings that csrc/settings declares, and warns about those that would be lost."""
+
+import difflib
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+
+from . import _C
+
+logger = logging.getLogger("cgx_py")
+
+
+def _nearest_variable(name: str) -> str:
+    known = [setting.variable for setting in _C.declarations]
+    name = name.strip().upper()
+    # People leave out the middle of long names, as in CGX_BITS.
+    words = set(name.split("_"))
+    candidates = [variable for variable in known if words <= set(variable.split("_"))] or known
+    return difflib.get_close_matches(name, candidates, n=1, cutoff=0)[0]
+
+
+def _warn_about_variables(settings: _C.Settings) -> None:
+    known = {setting.variable for setting in _C.declarations}
+    for name in os.environ:
+        if name.upper().startswith("CGX_") and name not in known:
+            warnings.warn(
+                f"{name!r} is not a cgx_py setting and has no effect: "
+                f"did you mean {_nearest_variable(name)}?",
+                stacklevel=1,
+            )
+    for setting in _C.declarations:
+        value = settings[setting.variable].text
+        if setting.support == _C.Support.no_effect and value != setting.default(_C.Use.hook):
+            warnings.warn(
+                f"{setting.variable}={value} has no effect in this release, which always runs one "
+                "flat scatter-reduce-allgather over the group's own transport: unset it",
+                stacklevel=1,
+            )
+
+
+def _apply_log_level(settings: _C.Settings) -> None:
+    level = settings["CGX_LOG_LEVEL"]
+    if level.source == _C.Source.default:
+        return  # the application's own logging set-up stands
+    logger.setLevel(level.text)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(name)s %(levelname)s: %(message)s"))
+        logger.addHandler(handler)
+
+
+@functools.cache
+def _recommend_hadamard() -> None:
+    logger.warning(
+        "a bucket size selects the maxmin codec; without one, gradients use hadamard, which is "
+        'several times more accurate at the same bits. Set codec="maxmin" to keep maxmin quietly.'
+    )
+
+
+def parse(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
+    """Checks the arguments and the environment. None means unset. Raises ValueError."""
+    texts = {str(key): "" if value is None else str(value) for key, value in arguments.items()}
+    return _C.Settings(use, texts)
+
+
+def read(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
+    """Like `parse`, for a new group or state: it also warns and sets the log level."""
+    settings = parse(use, arguments)
+    _apply_log_level(settings)
+    _warn_about_variables(settings)
+    if (
+        use == _C.Use.hook
+        and settings["CGX_COMPRESSION_CODEC"].source == _C.Source.default
+        and settings["CGX_COMPRESSION_BUCKET_SIZE"].source != _C.Source.default
+    ):
+        _recommend_hadamard()
+    return settings

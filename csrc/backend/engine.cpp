@@ -1,0 +1,117 @@
+#include "backend/engine.h"
+
+#include <ATen/MemoryOverlap.h>
+
+namespace cgx {
+namespace {
+
+// Flags for narrower rows would cost more than 1/16 bit per value. The hook pays that for
+// embeddings; a plain tensor's shape is a weaker hint.
+constexpr int64_t kNarrowestPlainRow = 16;
+
+std::optional<DType> find_dtype(at::ScalarType type) {
+  if (type == at::kFloat) return DType::kFloat32;
+  if (type == at::kHalf) return DType::kFloat16;
+  if (type == at::kBFloat16) return DType::kBFloat16;
+  return std::nullopt;
+}
+
+int64_t plain_row_width(const at::Tensor& tensor) {
+  if (tensor.dim() < 2 || tensor.numel() == 0) return 0;
+  const int64_t width = tensor.numel() / tensor.size(0);
+  return width >= kNarrowestPlainRow ? width : 0;
+}
+
+constexpr std::chrono::seconds kGraceAtExit(2);
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Engine>> engines;
+};
+
+Registry& registry() {
+  static Registry instance;
+  return instance;
+}
+
+}  // namespace
+
+bool is_compressible(const at::Tensor& tensor) {
+  // A subclass such as DTensor has no memory of its own.
+  return tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.key_set().has(c10::DispatchKey::Python) && find_dtype(tensor.scalar_type());
+}
+
+DType to_dtype(at::ScalarType type) {
+  const std::optional<DType> dtype = find_dtype(type);
+  TORCH_CHECK_TYPE(dtype, "cgx cannot compress ", type, ": expected float32, float16 or bfloat16");
+  return *dtype;
+}
+
+Engine::Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> host)
+    : rank_(rank), world_(world), scratch_cap_(scratch_cap), host_(std::move(host)) {}
+
+std::shared_ptr<Engine> Engine::make(int rank, int world, int64_t scratch_cap,
+                                     std::unique_ptr<Lane> host) {
+  std::shared_ptr<Engine> engine(new Engine(rank, world, scratch_cap, std::move(host)));
+  const std::lock_guard lock(registry().mutex);
+  std::erase_if(registry().engines, [](const auto& old) { return old.expired(); });
+  registry().engines.push_back(engine);
+  return engine;
+}
+
+void Engine::abort_all() {
+  std::unique_lock lock(registry().mutex);
+  const std::vector<std::weak_ptr<Engine>> engines = std::move(registry().engines);
+  lock.unlock();
+  for (const auto& weak : engines) {
+    const std::shared_ptr<Engine> engine = weak.lock();
+    if (!engine) continue;
+    try {
+      if (const auto work = engine->pending()) work->wait(kGraceAtExit);
+    } catch (const std::exception&) {
+      // Nobody is left to tell. The peers learn of it when the connections close.
+    }
+    engine->abort();
+  }
+}
+
+Lane& Engine::lane_for(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(tensor.is_cpu(), "cgx cannot compress a tensor on ", tensor.device(),
+                    ": move it to the CPU");
+  return *host_;
+}
+
+std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, const at::Tensor& like) {
+  const Topology topology{rank_, world_, scratch_cap_, lane_for(like).message_bytes()};
+  return std::make_shared<Plan>(make_plan(spans, to_dtype(like.scalar_type()), topology));
+}
+
+c10::intrusive_ptr<c10d::Work> Engine::run_plan(const at::Tensor& tensor,
+                                                std::shared_ptr<const Plan> plan, int divisor,
+                                                uint64_t round, std::shared_ptr<Meter> meter) {
+  TORCH_CHECK_VALUE(is_compressible(tensor) && to_dtype(tensor.scalar_type()) == plan->dtype &&
+                        tensor.numel() == plan->length,
+                    "cgx: a plan for ", plan->length, " values does not fit ", tensor.numel(), " ",
+                    tensor.toString(), " values");
+  TORCH_CHECK_VALUE(divisor >= 1 && divisor <= world_, "cgx: divisor=", divisor, ": expected 1 to ",
+                    world_);
+  TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
+                    "cgx cannot reduce in place a tensor whose elements share memory (shape ",
+                    tensor.sizes(), ", strides ", tensor.strides(), "): clone() it first");
+  return lane_for(tensor).submit({tensor, std::move(plan), divisor, round, std::move(meter)});
+}
+
+c10::intrusive_ptr<c10d::Work> Engine::all_reduce(const at::Tensor& tensor,
+                                                  const settings::Settings& settings,
+                                                  bool average) {
+  const Span span{.length = tensor.numel(),
+                  .row_width = plain_row_width(tensor),
+                  .coding = settings.coding(tensor.numel()),
+                  .seed = settings.number(settings::kSeed)};
+  auto work = run_plan(tensor, plan({span}, tensor), average ? world_ : 1, unnamed_calls_, nullptr);
+  ++unnamed_calls_;  // only now: a call that one rank refused must not put it out of step
+  return work;
+}
+
+}  // namespace cgx

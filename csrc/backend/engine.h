@@ -1,0 +1,52 @@
+// One process group's compressed all-reduce, shared by the backend, the hooks and plain calls.
+#pragma once
+
+#include "backend/lane.h"
+#include "settings/settings.h"
+
+namespace cgx {
+
+// Whether the codecs take this tensor: dense, and fp32, fp16 or bf16.
+bool is_compressible(const at::Tensor& tensor);
+
+// Throws unless the codecs take this type.
+DType to_dtype(at::ScalarType type);
+
+// Every call is checked before anything is sent, so a refusal leaves the tensor and the group as
+// they were. Ranks must make the same calls in the same order.
+class Engine {
+ public:
+  static std::shared_ptr<Engine> make(int rank, int world, int64_t scratch_cap,
+                                      std::unique_ptr<Lane> host);
+
+  // For the end of the process. Pending calls get a moment to finish first.
+  static void abort_all();
+
+  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, const at::Tensor& like);
+
+  c10::intrusive_ptr<c10d::Work> run_plan(const at::Tensor& tensor,
+                                          std::shared_ptr<const Plan> plan, int divisor,
+                                          uint64_t round, std::shared_ptr<Meter> meter);
+
+  // Treats the tensor as one layer, whose random bits come from a count of such calls.
+  c10::intrusive_ptr<c10d::Work> all_reduce(const at::Tensor& tensor,
+                                            const settings::Settings& settings, bool average);
+
+  // See Lane.
+  int64_t scratch_bytes() const { return host_->scratch_bytes(); }
+  c10::intrusive_ptr<c10d::Work> pending() { return host_->pending(); }
+  void set_timeout(std::chrono::milliseconds timeout) { host_->set_timeout(timeout); }
+  void shutdown() { host_->shutdown(); }
+  void abort() { host_->abort(); }
+
+ private:
+  Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> host);
+  Lane& lane_for(const at::Tensor& tensor);
+
+  const int rank_, world_;
+  const int64_t scratch_cap_;
+  std::unique_ptr<Lane> host_;
+  std::atomic<uint64_t> unnamed_calls_ = 0;
+};
+
+}  // namespace cgx

@@ -1,0 +1,28 @@
+// Runs the passes of one rank over one layer, without a process group, for tests and benchmarks.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "collective/plan.h"
+
+namespace cgx {
+
+class LocalPass {
+ public:
+  // All of the layer's segments belong to `owner`.
+  LocalPass(const Span& span, const at::Tensor& like, int rank, int world, int owner, int threads,
+            const std::string& isa);
+
+  int64_t slot_bytes() const { return plan_.slot_bytes; }
+
+  // `inbox` and `outbox` are bytes, of shape (world, slot_bytes).
+  void run(Pass pass, const at::Tensor& data, const at::Tensor& inbox, const at::Tensor& outbox,
+           int divisor);
+
+ private:
+  Plan plan_;
+  at::Device device_;
+  std::unique_ptr<Coder> coder_;
+};
+
+}  // namespace cgx

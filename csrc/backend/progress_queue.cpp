@@ -1,0 +1,137 @@
+#include "backend/progress_queue.h"
+
+#include <c10/util/thread_name.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+namespace cgx {
+namespace {
+
+class QueuedWork final : public c10d::Work {
+ public:
+  QueuedWork(int rank, at::Tensor result)
+      : Work(rank, c10d::OpType::ALLREDUCE),
+        result_{std::move(result)},
+        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
+
+  std::vector<at::Tensor> result() override { return result_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+  void complete(const std::exception_ptr& error) {
+    error ? future_->setError(error) : future_->markCompleted(result_);
+    finish(error);
+  }
+
+ private:
+  const std::vector<at::Tensor> result_;
+  const c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+struct Task {
+  std::function<void()> run;
+  c10::intrusive_ptr<QueuedWork> work;
+};
+
+std::exception_ptr backend_error(const std::string& message) {
+  return std::make_exception_ptr(c10::DistBackendError(message, c10::Backtrace()));
+}
+
+}  // namespace
+
+struct ProgressQueue::State {
+  int rank = 0;
+  std::function<void()> on_failure;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Task> tasks;  // the first is running
+  std::string failure;
+  bool stopping = false;
+  bool running = false;
+  std::thread thread;
+
+  ~State() {
+    if (thread.joinable()) thread.detach();  // it held the last reference itself
+  }
+
+  std::exception_ptr earlier_failure() const {
+    return backend_error(
+        "cgx: this group cannot be used any more; destroy it and make a new one. "
+        "Earlier, " +
+        failure);
+  }
+
+  std::exception_ptr attempt(const std::function<void()>& run) {
+    if (!failure.empty()) return earlier_failure();  // only this thread writes it
+    try {
+      run();
+      return nullptr;
+    } catch (const std::exception& error) {
+      const std::lock_guard lock(mutex);
+      failure = c10::str("a compressed all_reduce failed on rank ", rank, ": ", error.what());
+    }
+    on_failure();
+    return backend_error("cgx: " + failure);
+  }
+
+  void serve() {
+    c10::setThreadName("cgx_progress");
+    std::unique_lock lock(mutex);
+    for (;;) {
+      changed.wait(lock, [&] { return stopping || !tasks.empty(); });
+      if (tasks.empty()) break;
+      Task task{std::move(tasks.front().run), tasks.front().work};
+      lock.unlock();
+      task.work->complete(attempt(task.run));
+      lock.lock();
+      tasks.pop_front();
+      lock.unlock();
+      task = {};  // releasing a tensor can take the GIL, so never under the lock
+      lock.lock();
+    }
+    running = false;
+    changed.notify_all();
+  }
+};
+
+ProgressQueue::ProgressQueue(int rank, std::function<void()> on_failure)
+    : state_(std::make_shared<State>()) {
+  state_->rank = rank;
+  state_->on_failure = std::move(on_failure);
+}
+
+c10::intrusive_ptr<c10d::Work> ProgressQueue::submit(at::Tensor result,
+                                                     std::function<void()> task) {
+  auto work = c10::make_intrusive<QueuedWork>(state_->rank, std::move(result));
+  const std::lock_guard lock(state_->mutex);
+  if (!state_->failure.empty()) std::rethrow_exception(state_->earlier_failure());
+  TORCH_CHECK_WITH(DistBackendError, !state_->stopping,
+                   "cgx: this process group was destroyed; make a new one");
+  if (!state_->running) {
+    state_->thread = std::thread([state = state_] { state->serve(); });
+    state_->running = true;
+  }
+  state_->tasks.push_back({std::move(task), work});
+  state_->changed.notify_all();
+  return work;
+}
+
+c10::intrusive_ptr<c10d::Work> ProgressQueue::pending() {
+  const std::lock_guard lock(state_->mutex);
+  if (state_->tasks.empty()) return {};
+  return state_->tasks.back().work;
+}
+
+bool ProgressQueue::stop() {
+  std::unique_lock lock(state_->mutex);
+  state_->stopping = true;
+  state_->changed.notify_all();
+  if (state_->thread.get_id() == std::this_thread::get_id()) return false;
+  state_->changed.wait(lock, [&] { return !state_->running; });
+  if (state_->thread.joinable()) state_->thread.join();
+  return true;
+}
+
+}  // namespace cgx

@@ -1,0 +1,144 @@
+// The private module cgx_py._C.
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend/backend.h"
+#include "backend/exact_scope.h"
+#include "backend/host_lane.h"
+#include "backend/local_pass.h"
+#include "codec/cpu/cpu_coder.h"
+#include "settings/parse.h"
+
+namespace cgx {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_settings(py::module_& m) {
+  using namespace settings;
+  py::enum_<Use>(m, "Use")
+      .value("hook", Use::kHook)
+      .value("call", Use::kCall)
+      .value("backend", Use::kBackend);
+  py::enum_<Source>(m, "Source")
+      .value("default", Source::kDefault)
+      .value("environment", Source::kEnvironment)
+      .value("argument", Source::kArgument);
+  py::enum_<Support>(m, "Support")
+      .value("full", Support::kFull)
+      .value("refused", Support::kRefused)
+      .value("no_effect", Support::kNoEffect);
+
+  py::class_<Declaration>(m, "Declaration")
+      .def_readonly("variable", &Declaration::variable)
+      .def_readonly("key", &Declaration::key)
+      .def_readonly("help", &Declaration::help)
+      .def_readonly("support", &Declaration::support)
+      .def_property_readonly("allowed", &allowed)
+      .def("default", &default_of);
+  m.attr("declarations") = std::vector(std::begin(kDeclarations), std::end(kDeclarations));
+
+  py::class_<Value>(m, "Value")
+      .def_readonly("text", &Value::text)
+      .def_readonly("source", &Value::source);
+  py::class_<Settings>(m, "Settings")
+      .def(py::init<Use, const std::map<std::string, std::string>&>())
+      .def("__getitem__", &Settings::get)
+      .def_property_readonly("codec", &Settings::codec)
+      .def("coding", &Settings::coding);
+}
+
+void bind_codec(py::module_& m) {
+  m.attr("wire_version") = kWireVersion;
+  m.def("supported_isas", &cpu::supported_isas);
+  py::enum_<Codec>(m, "Codec")
+      .value("exact", Codec::kExact)
+      .value("maxmin", Codec::kMaxMin)
+      .value("hadamard", Codec::kHadamard);
+  py::enum_<Pass>(m, "Pass")
+      .value("encode", Pass::kEncode)
+      .value("reduce", Pass::kReduce)
+      .value("decode", Pass::kDecode);
+
+  const Coding exact;
+  py::class_<Coding>(m, "Coding")
+      .def(py::init<Codec, bool, bool, int, int>(), "codec"_a = exact.codec,
+           "stochastic"_a = exact.stochastic, "exact_tail"_a = exact.exact_tail,
+           "bits"_a = exact.bits, "bucket_size"_a = exact.bucket_size)
+      .def_readonly("codec", &Coding::codec)
+      .def_readonly("stochastic", &Coding::stochastic)
+      .def_readonly("exact_tail", &Coding::exact_tail)
+      .def_readonly("bits", &Coding::bits)
+      .def_readonly("bucket_size", &Coding::bucket_size);
+
+  py::class_<Span>(m, "Span").def(
+      py::init<int64_t, int64_t, Coding, uint64_t, uint64_t, uint64_t>(), "length"_a, "row_width"_a,
+      "coding"_a, "seed"_a = 0, "number"_a = 0, "uses"_a = 0);
+
+  py::class_<LocalPass>(m, "LocalPass")
+      .def(py::init<const Span&, const at::Tensor&, int, int, int, int, const std::string&>(),
+           "span"_a, "like"_a, "rank"_a, "world"_a, "owner"_a, "threads"_a = 1,
+           "isa"_a = cpu::supported_isas().front())
+      .def_property_readonly("slot_bytes", &LocalPass::slot_bytes)
+      .def("run", &LocalPass::run, "which"_a, "data"_a, "inbox"_a, "outbox"_a, "divisor"_a = 1,
+           WithoutGil());
+}
+
+void bind_engine(py::module_& m) {
+  m.def("is_compressible", &is_compressible);
+
+  py::class_<ExactScope>(m, "ExactScope")
+      .def(py::init<>())
+      .def("leave", &ExactScope::leave)
+      .def_static("active", &ExactScope::active);
+
+  py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan")
+      .def_readonly("span_bytes", &Plan::span_bytes)
+      .def_readonly("bytes_sent", &Plan::bytes_sent)
+      .def_readonly("bytes_uncompressed", &Plan::bytes_uncompressed);
+
+  py::class_<Meter, std::shared_ptr<Meter>>(m, "Meter")
+      .def(py::init<>())
+      .def_property_readonly("seconds", [](const Meter& meter) { return meter.nanoseconds * 1e-9; })
+      .def_property_readonly("coding_seconds",
+                             [](const Meter& meter) { return meter.coding_nanoseconds * 1e-9; });
+
+  // Destructors join threads that may be waiting for the GIL.
+  py::class_<Engine, std::shared_ptr<Engine>>(m, "Engine",
+                                              py::release_gil_before_calling_cpp_dtor())
+      .def(
+          py::init([](const Backend::Inner& gloo, const settings::Settings& settings, int threads) {
+            return Engine::make(gloo->getRank(), gloo->getSize(),
+                                settings.number(settings::kFusionBufferMb) << 20,
+                                make_host_lane(gloo, threads));
+          }))
+      .def("plan", &Engine::plan)
+      .def("run_plan", &Engine::run_plan, WithoutGil())
+      .def("all_reduce", &Engine::all_reduce, WithoutGil())
+      .def_property_readonly("scratch_bytes", &Engine::scratch_bytes)
+      .def_static("abort_all", &Engine::abort_all, WithoutGil());
+
+  const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
+  py::class_<Backend, c10::intrusive_ptr<Backend>>(m, "Backend", base,
+                                                   py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](Backend::Inner gloo, std::shared_ptr<Engine> engine,
+                       const settings::Settings& settings) {
+        return c10::make_intrusive<Backend>(std::move(gloo), std::move(engine), settings);
+      }))
+      .def_property_readonly("engine", &Backend::engine)
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("leave_compression_to_hooks", &Backend::leave_compression_to_hooks);
+}
+
+}  // namespace
+}  // namespace cgx
+
+PYBIND11_MODULE(_C, m) {
+  cgx::bind_settings(m);
+  cgx::bind_codec(m);
+  cgx::bind_engine(m);
+}

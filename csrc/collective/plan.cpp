@@ -1,0 +1,133 @@
+#include "collective/plan.h"
+
+#include <algorithm>
+#include <climits>
+#include <deque>
+#include <stdexcept>
+#include <string>
+
+namespace cgx {
+namespace {
+
+// gloo sends only once it hears that the receive is posted, and that notice queues behind earlier
+// data. With fewer pieces in flight the link idles.
+constexpr int kMaxLag = 3;
+
+// Each owner's runs, in buffer order.
+using Shares = std::vector<std::deque<Run>>;
+
+// Appends a span to the buffer.
+void deal(const Span& span, Plan& plan, Shares& shares) {
+  if (span.length < 0) {
+    throw std::invalid_argument("a span cannot have " + std::to_string(span.length) + " values");
+  }
+  const int64_t length = segment_length(span.coding);
+  const int64_t whole = span.length / length;
+  const auto add = [&](int64_t first, int64_t count, int64_t values) {
+    Run run{};
+    run.layout = make_layout(span.coding, plan.dtype, static_cast<int>(values), span.row_width);
+    run.position = first * length;
+    run.offset = plan.length + run.position;
+    run.stride = length * plan.world;
+    run.key = layer_key(span.seed, span.number);
+    run.uses = span.uses;
+    run.count = static_cast<int>(count);
+    run.owner = static_cast<int>((span.number % plan.world + first) % plan.world);
+    shares[run.owner].push_back(run);
+
+    const int64_t copies = run.owner == plan.rank ? plan.world - 1 : 1;
+    plan.span_bytes.back() += count * run.layout.bytes;
+    plan.bytes_sent += copies * count * run.layout.bytes;
+    plan.bytes_uncompressed += copies * count * values * size_of(plan.dtype);
+  };
+  plan.span_bytes.push_back(0);
+  for (int64_t first = 0; first < std::min<int64_t>(whole, plan.world); ++first) {
+    add(first, ceil_div<int64_t>(whole - first, plan.world), length);
+  }
+  if (span.length % length != 0) add(whole, 1, span.length % length);
+  plan.length += span.length;
+}
+
+// Sets the lag and returns the most bytes that an owner's share of a piece may have.
+int64_t fit_pipeline(const Shares& shares, const Topology& topology, Plan& plan) {
+  int64_t largest = 0;
+  for (const auto& share : shares) {
+    for (const Run& run : share) largest = std::max<int64_t>(largest, run.layout.bytes);
+  }
+  const int64_t slots_per_piece = int64_t{Plan::kAreas} * plan.world;
+  for (plan.lag = kMaxLag; plan.lag >= 0; --plan.lag) {
+    const int64_t room = topology.scratch_cap / ((plan.lag + 1) * slots_per_piece);
+    if (room >= largest) return std::clamp(topology.message_bytes, largest, room);
+  }
+  throw std::invalid_argument(
+      "CGX_FUSION_BUFFER_SIZE_MB=" + std::to_string(topology.scratch_cap >> 20) +
+      " is too little scratch memory for " + std::to_string(plan.world) +
+      " ranks: set it to at least " +
+      std::to_string(ceil_div<int64_t>(largest * slots_per_piece, 1 << 20)));
+}
+
+// Moves up to `room` bytes of segments from the front of `share` to the plan. Returns their size.
+int take(std::deque<Run>& share, int64_t room, Plan& plan, RunRange& range) {
+  int bytes = 0;
+  while (!share.empty() && share.front().layout.bytes <= room - bytes) {
+    Run& rest = share.front();
+    Run run = rest;
+    run.count = static_cast<int>(std::min<int64_t>(rest.count, (room - bytes) / rest.layout.bytes));
+    run.wire_offset = bytes;
+    run.first = range.segments;
+    plan.runs.push_back(run);
+    ++range.count;
+    range.segments += run.count;
+    bytes += run.count * run.layout.bytes;
+
+    rest.offset += run.count * rest.stride;
+    rest.position += run.count * rest.stride;
+    rest.count -= run.count;
+    if (rest.count == 0) share.pop_front();
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology) {
+  Plan plan{};
+  plan.dtype = dtype;
+  plan.rank = topology.rank;
+  plan.world = topology.world;
+  Shares shares(plan.world);
+  for (const Span& span : spans) deal(span, plan, shares);
+  if (plan.world == 1) return plan;
+
+  const int64_t room = fit_pipeline(shares, topology, plan);
+  while (std::any_of(shares.begin(), shares.end(), [](auto& share) { return !share.empty(); })) {
+    Piece& piece = plan.pieces.emplace_back();
+    piece.bytes.resize(plan.world);
+    piece.own.begin = static_cast<int>(plan.runs.size());
+    piece.bytes[plan.rank] = take(shares[plan.rank], room, plan, piece.own);
+    piece.others.begin = static_cast<int>(plan.runs.size());
+    for (int owner = 0; owner < plan.world; ++owner) {
+      if (owner != plan.rank) piece.bytes[owner] = take(shares[owner], room, plan, piece.others);
+      plan.slot_bytes = std::max<int64_t>(plan.slot_bytes, piece.bytes[owner]);
+    }
+  }
+  plan.lag = std::clamp(static_cast<int>(plan.pieces.size()) - 1, 0, plan.lag);
+  return plan;
+}
+
+Plan make_single_owner_plan(const Span& span, DType dtype, int rank, int world, int owner) {
+  Plan plan{};
+  plan.dtype = dtype;
+  plan.world = 1;
+  Shares shares(1);
+  deal(span, plan, shares);
+  Piece& piece = plan.pieces.emplace_back();
+  plan.slot_bytes = take(shares[0], INT_MAX, plan, piece.own);
+  if (!shares[0].empty()) throw std::invalid_argument("one piece holds at most 2 GiB");
+  for (Run& run : plan.runs) run.owner = owner;
+  plan.rank = rank;
+  plan.world = world;
+  return plan;
+}
+
+}  // namespace cgx

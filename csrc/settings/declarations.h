@@ -1,0 +1,126 @@
+// Every setting, declared once. Parsing, `python -m cgx_py info` and the table in docs/settings.md
+// all come from here.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "codec/format.h"
+
+namespace cgx::settings {
+
+// Who asks. Only the defaults differ.
+enum class Use { kHook, kCall, kBackend };
+
+enum class Kind { kBits, kInteger, kFlag, kChoice, kFraction };
+
+enum class Support {
+  kFull,
+  // It would change the numbers, so anything but the default is refused.
+  kRefused,
+  // It would only change the route that bytes take, so it is checked and draws a warning.
+  kNoEffect,
+};
+
+struct Declaration {
+  std::string_view variable;
+  std::string_view key;  // the argument's name, if there is one
+  Kind kind;
+  std::array<std::string_view, 3> defaults;  // by Use; the first serves for any that is empty
+  std::string_view help;
+  std::string_view choices = {};  // separated by spaces
+  uint64_t min = 0;
+  uint64_t max = 0;
+  Support support = Support::kFull;
+};
+
+constexpr int kExactBits = 32;
+constexpr int kSmallestCompressed = 16;
+
+// In the order of kDeclarations.
+enum Id {
+  kBits,
+  kCodec,
+  kBucketSize,
+  kStochastic,
+  kMinimalSize,
+  kSkipIncompleteBuckets,
+  kSeed,
+  kFusionBufferMb,
+  kLogLevel,
+};
+
+// clang-format off
+inline constexpr Declaration kDeclarations[] = {
+    {.variable = "CGX_COMPRESSION_QUANTIZATION_BITS", .key = "bits", .kind = Kind::kBits,
+     .defaults = {"4", "4", "32"},
+     .help = "Bits per value."},
+    {.variable = "CGX_COMPRESSION_CODEC", .key = "codec", .kind = Kind::kChoice,
+     .defaults = {"hadamard", "maxmin", "maxmin"},
+     .help = "hadamard is for gradients, maxmin for arbitrary tensors.",
+     .choices = "hadamard maxmin"},
+    {.variable = "CGX_COMPRESSION_BUCKET_SIZE", .key = "bucket_size", .kind = Kind::kInteger,
+     .defaults = {"512"},
+     .help = "maxmin's values per scale. Selects maxmin.",
+     .min = kMinBucket, .max = kMaxSegment},
+    {.variable = "CGX_COMPRESSION_STOCHASTIC", .key = "stochastic", .kind = Kind::kFlag,
+     .defaults = {"0"},
+     .help = "Unbiased rounding for maxmin. Selects maxmin."},
+    {.variable = "CGX_COMPRESSION_MINIMAL_SIZE", .key = "", .kind = Kind::kInteger,
+     .defaults = {"16"},
+     .help = "Tensors and layers with fewer values stay exact. Those under 16 always do.",
+     .min = 0, .max = INT64_MAX},
+    {.variable = "CGX_COMPRESSION_SKIP_INCOMPLETE_BUCKETS", .key = "", .kind = Kind::kFlag,
+     .defaults = {"0"},
+     .help = "Send each layer's last, partial bucket exact."},
+    {.variable = "CGX_SEED", .key = "seed", .kind = Kind::kInteger,
+     .defaults = {"0"},
+     .help = "Seeds the codecs. The same on every rank. torch's generators are never used.",
+     .min = 0, .max = UINT64_MAX},
+    {.variable = "CGX_FUSION_BUFFER_SIZE_MB", .key = "", .kind = Kind::kInteger,
+     .defaults = {"64"},
+     .help = "Cap on a group's scratch memory, in MiB.",
+     .min = 1, .max = 1 << 20},
+    {.variable = "CGX_LOG_LEVEL", .key = "", .kind = Kind::kChoice,
+     .defaults = {"WARNING"},
+     .help = "Level of the cgx_py logger.",
+     .choices = "DEBUG INFO WARNING ERROR CRITICAL"},
+
+    {.variable = "CGX_COMPRESSION_ERROR_FEEDBACK", .key = "error_feedback", .kind = Kind::kFlag,
+     .defaults = {"0"},
+     .help = "Error feedback.",
+     .support = Support::kRefused},
+    {.variable = "CGX_COMPRESSION_MAX_ERROR", .key = "max_error", .kind = Kind::kFraction,
+     .defaults = {},
+     .help = "Choose each layer's bits from a bound on its error.",
+     .support = Support::kRefused},
+
+    {.variable = "CGX_INNER_COMMUNICATOR_TYPE", .key = "", .kind = Kind::kChoice,
+     .defaults = {},
+     .help = "Transport within a host.",
+     .choices = "SHM NCCL GLOO MPI", .support = Support::kNoEffect},
+    {.variable = "CGX_CROSS_COMMUNICATOR_TYPE", .key = "", .kind = Kind::kChoice,
+     .defaults = {},
+     .help = "Transport between hosts.",
+     .choices = "NCCL GLOO MPI", .support = Support::kNoEffect},
+    {.variable = "CGX_INNER_REDUCTION_TYPE", .key = "", .kind = Kind::kChoice,
+     .defaults = {"SRA"},
+     .help = "Algorithm within a host.",
+     .choices = "SRA Ring", .support = Support::kNoEffect},
+    {.variable = "CGX_CROSS_REDUCTION_TYPE", .key = "", .kind = Kind::kChoice,
+     .defaults = {"SRA"},
+     .help = "Algorithm between hosts.",
+     .choices = "SRA Ring", .support = Support::kNoEffect},
+    {.variable = "CGX_INTRA_BROADCAST", .key = "", .kind = Kind::kFlag,
+     .defaults = {},
+     .help = "One rank per host talks across hosts.",
+     .support = Support::kNoEffect},
+    {.variable = "CGX_INTRA_COMPRESS", .key = "", .kind = Kind::kFlag,
+     .defaults = {"1"},
+     .help = "Compress within a host too.",
+     .support = Support::kNoEffect},
+};
+// clang-format on
+
+}  // namespace cgx::settings

@@ -1,0 +1,101 @@
+#include "settings/settings.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "settings/parse.h"
+
+namespace cgx::settings {
+namespace {
+
+size_t find_key(const std::string& key) {
+  std::string known;
+  for (size_t id = 0; id < std::size(kDeclarations); ++id) {
+    const Declaration& setting = kDeclarations[id];
+    if (setting.key.empty()) continue;
+    if (setting.key == key) return id;
+    if (setting.support == Support::kFull)
+      known.append(known.empty() ? "" : ", ").append(setting.key);
+  }
+  throw std::invalid_argument("unknown compression setting \"" + key + "\": expected " + known);
+}
+
+}  // namespace
+
+std::string_view default_of(const Declaration& setting, Use use) {
+  const std::string_view text = setting.defaults[static_cast<size_t>(use)];
+  return text.empty() ? setting.defaults[0] : text;
+}
+
+Settings::Settings(Use use, const std::map<std::string, std::string>& arguments) : use_(use) {
+  for (size_t id = 0; id < values_.size(); ++id) read_environment(id);
+  for (const auto& [key, text] : arguments) {
+    const size_t id = find_key(key);
+    std::string value = parse(kDeclarations[id], key, text);
+    if (!value.empty()) values_[id] = {std::move(value), Source::kArgument};
+  }
+  codec();
+}
+
+void Settings::read_environment(size_t id) {
+  const Declaration& setting = kDeclarations[id];
+  const char* text = std::getenv(std::string(setting.variable).c_str());
+  std::string value = parse(setting, setting.variable, text ? text : "");
+  values_[id] = value.empty() ? Value{std::string(default_of(setting, use_)), Source::kDefault}
+                              : Value{std::move(value), Source::kEnvironment};
+}
+
+Settings Settings::refreshed() const {
+  Settings copy = *this;
+  copy.read_environment(kBits);
+  copy.read_environment(kBucketSize);
+  copy.codec();
+  return copy;
+}
+
+const Value& Settings::get(std::string_view variable) const {
+  for (size_t id = 0; id < values_.size(); ++id) {
+    if (kDeclarations[id].variable == variable) return values_[id];
+  }
+  throw std::invalid_argument("no setting is called " + std::string(variable));
+}
+
+std::string Settings::describe(Id id) const {
+  const Declaration& setting = kDeclarations[id];
+  const bool argument = values_[id].source == Source::kArgument;
+  return std::string(argument ? setting.key : setting.variable) + "=" + values_[id].text;
+}
+
+Codec Settings::codec() const {
+  const Value& codec = values_[kCodec];
+  if (codec.text == "maxmin") return Codec::kMaxMin;
+  Codec chosen = Codec::kHadamard;
+  for (const Id id : {kBucketSize, kStochastic}) {
+    const Source source = values_[id].source;
+    const bool fits_hadamard = id == kStochastic
+                                   ? number(id) == 0
+                                   : number(id) == kBlock && codec.source != Source::kDefault;
+    if (source == Source::kDefault || source < codec.source || fits_hadamard) continue;
+    if (source == codec.source) {
+      throw std::invalid_argument(describe(id) + " is for the maxmin codec, but " +
+                                  describe(kCodec) + " was given too: remove one of them");
+    }
+    chosen = Codec::kMaxMin;
+  }
+  return chosen;
+}
+
+Coding Settings::coding(int64_t length) const {
+  const int bits = static_cast<int>(number(kBits));
+  const uint64_t smallest = std::max<uint64_t>(number(kMinimalSize), kSmallestCompressed);
+  if (bits == kExactBits || static_cast<uint64_t>(length) < smallest) return {};
+  const bool maxmin = codec() == Codec::kMaxMin;
+  return {.codec = codec(),
+          .stochastic = maxmin && number(kStochastic) == 1,
+          .exact_tail = number(kSkipIncompleteBuckets) == 1,
+          .bits = bits,
+          .bucket_size = maxmin ? static_cast<int>(number(kBucketSize)) : kBlock};
+}
+
+}  // namespace cgx::settings

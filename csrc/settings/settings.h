@@ -1,0 +1,45 @@
+// A checked snapshot of all settings. An argument beats the environment, which beats the default.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "settings/declarations.h"
+
+namespace cgx::settings {
+
+enum class Source { kDefault, kEnvironment, kArgument };
+
+struct Value {
+  std::string text;  // as parse() spells it; empty if unset
+  Source source = Source::kDefault;
+};
+
+// All members throw std::invalid_argument for a bad value, key or combination.
+class Settings {
+ public:
+  explicit Settings(Use use, const std::map<std::string, std::string>& arguments = {});
+
+  // A copy with the bits and the bucket size read from the environment again.
+  Settings refreshed() const;
+
+  const Value& get(std::string_view variable) const;
+  uint64_t number(Id id) const { return std::stoull(values_[id].text); }
+
+  // The codec in effect, which a bucket size or stochastic rounding may have selected.
+  Codec codec() const;
+
+  // How a tensor or layer with this many values travels.
+  Coding coding(int64_t length) const;
+
+ private:
+  void read_environment(size_t id);
+  std::string describe(Id id) const;
+
+  Use use_;
+  std::array<Value, std::size(kDeclarations)> values_;
+};
+
+std::string_view default_of(const Declaration& setting, Use use);
+
+}  // namespace cgx::settings

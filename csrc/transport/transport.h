@@ -1,0 +1,32 @@
+// Moves bytes between the scratch buffers of a group's ranks.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace cgx {
+
+struct Message {
+  int peer;
+  int64_t offset;  // in this rank's scratch buffer
+  int64_t bytes;   // never 0
+};
+
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+  // Coding that is issued after this sees what was received, and may overwrite what was sent.
+  virtual void wait() = 0;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  // Starts once the coding issued so far is done. Every rank makes the same sequence of calls,
+  // each with at most one message to and one from each peer.
+  virtual std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+                                             const std::vector<Message>& receives) = 0;
+};
+
+}  // namespace cgx
