@@ -1,0 +1,114 @@
+"""All-reduce time in the conventions of nccl-tests, beside plain gloo and torch's fp16 hook."""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import launch
+import sockets
+import torch
+import torch.distributed as dist
+from report import CODECS, DTYPES, Report, make_parser, size_in_bytes
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+import cgx_py
+
+
+@dataclasses.dataclass
+class Method:
+    name: str
+    run: Callable[[torch.Tensor], object]
+    bits: int  # of precision, which sets how far off an element may be
+    averages: bool = True
+
+
+def _fp16_hook(tensor: torch.Tensor) -> None:
+    bucket: Any = types.SimpleNamespace(buffer=lambda: tensor)
+    fp16_compress_hook(dist.group.WORLD, bucket).wait()
+
+
+def _methods(args: argparse.Namespace) -> list[Method]:
+    methods = [
+        Method("gloo", dist.all_reduce, 20, averages=False),
+        Method("fp16 hook", _fp16_hook, 11),
+    ]
+    for codec in CODECS:
+        for bits in args.bits:
+            run = functools.partial(cgx_py.all_reduce, bits=bits, codec=codec)
+            methods.append(Method(f"{codec} {bits}", run, bits))
+    return methods
+
+
+def _count_wrong(method: Method, result: torch.Tensor, truth: torch.Tensor) -> int:
+    """Elements that differ from rank 0's, or are further off than unit-normal inputs allow."""
+    first = result.clone()
+    dist.broadcast(first, 0)
+    tolerance = 24 * max(2.0**-method.bits, torch.finfo(result.dtype).eps)
+    wrong = ((result != first) | ~((result.float() - truth).abs() <= tolerance)).sum()
+    dist.all_reduce(wrong)
+    return int(wrong)
+
+
+def _measure(
+    method: Method, values: torch.Tensor, args: argparse.Namespace
+) -> tuple[torch.Tensor, float, int]:
+    """Returns the average, the median seconds and the bytes written per call."""
+    tensor = torch.empty_like(values)
+    seconds, written = [], []
+    for _ in range(args.warmup_iters + args.iters):
+        tensor.copy_(values)
+        before = sockets.bytes_written()
+        dist.barrier()
+        start = time.perf_counter()
+        method.run(tensor)
+        seconds.append(time.perf_counter() - start)
+        written.append(sockets.bytes_written() - before)
+    median = statistics.median(launch.slowest(seconds[args.warmup_iters :]))
+    return tensor if method.averages else tensor / args.ranks, median, written[-1]
+
+
+def main(args: argparse.Namespace) -> None:
+    dtype = DTYPES[args.datatype]
+    if args.minbytes > args.maxbytes or args.stepfactor < 2 or args.warmup_iters < 0:
+        raise SystemExit("expected -b no larger than -e, -f of 2 or more, and -w of 0 or more")
+    columns = {"size": "10", "count": "10", "type": "8", "method": "11", "time_us": "10.0f"}
+    columns |= {"algbw_GB/s": "10.3f", "busbw_GB/s": "10.3f", "#wrong": "6", "wire_bytes": "11"}
+    columns |= {"rel_error": "10.1e", "vs_gloo": "8.2f"}
+    report = Report("allreduce", args, columns)
+    torch.manual_seed(dist.get_rank())
+    size = args.minbytes
+    while size <= args.maxbytes:
+        values = torch.randn(max(1, size // dtype.itemsize)).to(dtype)
+        truth = values.float() / args.ranks
+        dist.all_reduce(truth)
+        baseline = None
+        for method in _methods(args):
+            result, seconds, written = _measure(method, values, args)
+            baseline = baseline or seconds
+            algbw = values.nbytes / seconds / 1e9
+            busbw = algbw * 2 * (args.ranks - 1) / args.ranks
+            wrong = _count_wrong(method, result, truth)
+            error = float((result.double() - truth).norm() / truth.double().norm())
+            described = values.nbytes, len(values), args.datatype, method.name
+            report.add(
+                *described, seconds * 1e6, algbw, busbw, wrong, written, error, baseline / seconds
+            )
+            if wrong:
+                raise SystemExit(f"{method.name} got {wrong} elements wrong")
+        size *= args.stepfactor
+
+
+if __name__ == "__main__":
+    parser = make_parser(__doc__, bits=[4])
+    parser.add_argument("-b", "--minbytes", type=size_in_bytes, default="64M")
+    parser.add_argument("-e", "--maxbytes", type=size_in_bytes, default="64M")
+    parser.add_argument("-f", "--stepfactor", type=launch.positive, default=2)
+    parser.add_argument("-n", "--iters", type=launch.positive, default=10)
+    parser.add_argument("-w", "--warmup_iters", type=int, default=2)
+    parser.add_argument("-d", "--datatype", choices=DTYPES, default="float")
+    launch.run(parser, main)

@@ -1,0 +1,83 @@
+"""Starts ranks as separate hosts on a rate-limited switch, in private network namespaces.
+
+It needs Linux, `unshare`, `nsenter`, `ip` and `tc`, but not root. The namespaces have no names and
+no route out, and vanish with their processes.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+_INSIDE = "BENCHMARK_SWITCH_NAMESPACE"
+_PATH = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
+_UNITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
+
+
+def bits_per_second(rate: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]bit)(?:/s)?", rate.strip().lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError(f"--link {rate!r}: expected a rate such as 100mbit or 1gbit")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _tool(name: str) -> str:
+    if found := shutil.which(name, path=_PATH):
+        return found
+    sys.exit(f"--link needs {name}: install iproute2 and util-linux")
+
+
+def _run(command: str, host: int | None = None) -> None:
+    name, *arguments = command.split()
+    enter = [] if host is None else [_tool("nsenter"), f"--net=/proc/{host}/ns/net"]
+    subprocess.run([*enter, _tool(name), *arguments], check=True)
+
+
+def become_switch() -> None:
+    """Runs this program again in a network namespace of its own, and returns only there."""
+    if os.environ.pop(_INSIDE, None) not in (None, os.readlink("/proc/self/ns/net")):
+        _run("ip link add switch up type bridge")
+        return
+    unshare = [_tool("unshare"), "--map-root-user", "--net"]
+    probe = subprocess.run([*unshare, "true"], capture_output=True, text=True)
+    if probe.returncode != 0:
+        sys.exit(
+            f"--link needs user namespaces ({probe.stderr.strip()}): allow them, or run as root"
+        )
+    os.environ[_INSIDE] = os.readlink("/proc/self/ns/net")
+    os.execv(unshare[0], [*unshare, sys.executable, *sys.orig_argv[1:]])
+
+
+def start_host(
+    index: int, rate: str, command: list[str], env: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    """Runs `command` on a new host, whose link carries `rate` in each direction."""
+    wait_for_link = ["bash", "-c", 'echo >&"$0"; read -r ready; exec "$@"']
+    entered, announce = os.pipe()
+    host = subprocess.Popen(
+        [_tool("unshare"), "--net", *wait_for_link, str(announce), *command],
+        env={**env, "GLOO_SOCKET_IFNAME": "eth0"},
+        stdin=subprocess.PIPE,
+        pass_fds=[announce],
+    )
+    os.close(announce)
+    os.read(entered, 1)
+    os.close(entered)
+    # The bucket holds 1 ms of traffic, so an idle link gives the next transfer no real head start.
+    speed = bits_per_second(rate)
+    shaping = f"root tbf rate {speed:.0f}bit burst {max(speed / 8000, 16384):.0f} latency 100ms"
+    try:
+        _run(f"ip link add port{index} type veth peer name eth0 netns {host.pid}")
+        _run(f"ip link set port{index} master switch up")
+        _run(f"tc qdisc add dev port{index} {shaping}")
+        _run(f"ip address add 10.0.{index // 250}.{index % 250 + 1}/16 dev eth0", host.pid)
+        _run("ip link set lo up", host.pid)
+        _run("ip link set eth0 up", host.pid)
+        _run(f"tc qdisc add dev eth0 {shaping}", host.pid)
+    except BaseException:
+        host.kill()
+        raise
+    assert host.stdin
+    host.stdin.close()
+    return host

@@ -1,0 +1,62 @@
+"""Drives the compiled kernels through a whole all-reduce in one process."""
+
+import torch
+
+from cgx_py import _C
+from tests.codec import reference
+from tests.ranks import raw
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+CODECS = ["maxmin", "hadamard"]
+
+
+def make_layer(codec, bits, **rest):
+    return reference.Layer(
+        codec, bits, **{"bucket_size": 512 if codec == "maxmin" else 128, **rest}
+    )
+
+
+def local_pass(layer, like, rank, world, owner, **options):
+    coding = _C.Coding(
+        getattr(_C.Codec, layer.codec),
+        layer.stochastic,
+        layer.exact_tail,
+        layer.bits,
+        layer.bucket_size,
+    )
+    span = _C.Span(like.numel(), layer.row_width, coding, layer.seed, layer.number, layer.uses)
+    return _C.LocalPass(span, like, rank, world, owner, **options)
+
+
+def guarded_copy(values, misalignment):
+    """A copy at an odd address, and the buffer around it."""
+    buffer = values.new_full((misalignment + values.numel() + 64,), 7)
+    copy = buffer[misalignment:-64].view(values.shape).copy_(values)
+    return copy, buffer
+
+
+def all_reduce(layer, inputs, divisor, owner=0, misalignment=0, **options):
+    """Returns a trace like the reference's, after checking that all ranks ended alike."""
+    world = len(inputs)
+    passes = [local_pass(layer, inputs[0], rank, world, owner, **options) for rank in range(world)]
+    data, buffers = zip(*(guarded_copy(values, misalignment) for values in inputs), strict=True)
+    # Stale bytes must not leak into a message.
+    inbox = inputs[0].new_full((world, passes[0].slot_bytes), 0xA5, dtype=torch.uint8)
+    outbox = inbox.clone()
+    peers = [rank for rank in range(world) if rank != owner]
+    for rank in peers:
+        passes[rank].run(_C.Pass.encode, data[rank], inbox, outbox.fill_(0xA5))
+        inbox[rank] = outbox[owner]
+    passes[owner].run(_C.Pass.reduce, data[owner], inbox, outbox.fill_(0xA5), divisor)
+    for rank in peers:
+        passes[rank].run(_C.Pass.decode, data[rank], outbox, outbox)
+        assert raw(data[rank]) == raw(data[owner])
+    for buffer in buffers:
+        assert (buffer[:misalignment] == 7).all() and (buffer[-64:] == 7).all()
+    scattered = [raw(inbox[rank]) if rank in peers else b"" for rank in range(world)]
+    return reference.Trace(scattered, raw(outbox[owner]), data[owner])
+
+
+def quantize_once(layer, values):
+    """The owner adds zeros from its one peer, so only its own coding loses anything."""
+    return all_reduce(layer, [values, torch.zeros_like(values)], 1).result

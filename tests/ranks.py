@@ -1,0 +1,118 @@
+"""Runs a function on real ranks, with a timeout."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# Ranks fork from a server that has already paid for these imports.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "cgx_py", "pytest", "hypothesis"])
+
+
+def _rank_main(function, args, rank, world, backend, folder, env, group_timeout):
+    os.environ.clear()
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    dist.set_debug_level_from_env()
+    try:
+        if backend:
+            dist.init_process_group(
+                backend,
+                init_method=f"file://{folder}/store",
+                rank=rank,
+                world_size=world,
+                timeout=timedelta(seconds=group_timeout),
+            )
+        result = function(rank, world, *args)
+        Path(folder, f"result{rank}").write_bytes(pickle.dumps(result))
+        if dist.is_initialized():
+            # gloo's connecting is not over on all ranks when it is over on one.
+            with contextlib.suppress(RuntimeError):
+                dist.barrier()
+            dist.destroy_process_group()
+    except BaseException:
+        Path(folder, f"error{rank}").write_text(traceback.format_exc())
+        os._exit(1)
+
+
+def run_ranks(function, world, *args, backend="cgx", env=None, timeout=120, group_timeout=60):
+    """Returns function(rank, world, *args) of each rank. Fails if one raises, dies or hangs."""
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            _context.Process(
+                target=_rank_main,
+                args=(function, args, rank, world, backend, folder, env, group_timeout),
+            )
+            for rank in range(world)
+        ]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        try:
+            while not any(process.exitcode for process in ranks):
+                running = [process.sentinel for process in ranks if process.exitcode is None]
+                if not running:
+                    break
+                ended = multiprocessing.connection.wait(running, deadline - time.monotonic())
+                assert ended, f"ranks still running after {timeout} s"
+            codes = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        errors = [f"{path.name}: {path.read_text()}" for path in Path(folder).glob("error*")]
+        assert codes == [0] * world, f"exit codes {codes}\n" + "\n".join(errors)
+        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(world)]
+
+
+def run_command(*command, env=None, cwd=ROOT, timeout=180, check=True):
+    """Runs a program, and ends it with its children if it outlasts the timeout."""
+    with subprocess.Popen(
+        [str(part) for part in command],
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except BaseException:
+            process.terminate()  # torchrun passes this on to its ranks
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert not check or process.returncode == 0, f"{command}\n{out}\n{err}"
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def raw(tensor):
+    """The tensor's bytes, so that NaN equals NaN and -0 differs from +0."""
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def random_values(*shape, seed, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def squared_error(estimate, truth):
+    estimate, truth = estimate.double().cpu(), truth.double().cpu()
+    return ((estimate - truth).square().sum() / truth.square().sum()).item()
