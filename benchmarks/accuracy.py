@@ -47,7 +47,7 @@ def _average_gradients(
 ) -> tuple[dict[str, torch.Tensor], float]:
     """Returns the compressed layers' gradients, and all socket traffic in bits per such value."""
     model.zero_grad()
-    ddp = DistributedDataParallel(model, broadcast_buffers=False)
+    ddp = DistributedDataParallel(model)
     state = cgx_py.register(ddp, codec=codec, bits=bits)
     loss = ddp(**batch).loss
     before = sockets.bytes_written()

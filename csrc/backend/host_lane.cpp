@@ -74,9 +74,8 @@ class HostLane final : public Lane {
   HostLane(int rank, std::shared_ptr<HostWorker> worker)
       : worker_(worker), queue_(rank, [worker] { worker->transport.close(); }) {}
 
-  int64_t message_bytes() const override {
-    return getenv("MSG") ? atoi(getenv("MSG")) << 10 : 128 << 10;
-  }
+  // Smaller ones cost too many system calls at 10 Gbit/s; larger ones fill the pipeline later.
+  int64_t message_bytes() const override { return 256 << 10; }
   int64_t scratch_bytes() const override { return worker_->scratch_bytes; }
 
   c10::intrusive_ptr<c10d::Work> submit(Job job) override {

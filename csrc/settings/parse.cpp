@@ -99,7 +99,7 @@ std::string allowed(const Declaration& setting) {
     case Kind::kBits:
       return "1 to 8, or 32 for exact";
     case Kind::kInteger:
-      if (setting.max >= INT64_MAX) return "a whole number from " + std::to_string(setting.min);
+      if (setting.max == INT64_MAX) return "a whole number from " + std::to_string(setting.min);
       return std::to_string(setting.min) + " to " + std::to_string(setting.max);
     case Kind::kFlag:
       return "1, true, yes or on; 0, false, no or off";

@@ -1,0 +1,257 @@
+"""cgx_py.all_reduce on real ranks."""
+
+import os
+import random
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import cgx_py
+from cgx_py._engines import engine_for
+from tests.codec import reference
+from tests.codec.kernels import CODECS, DTYPES, make_layer
+from tests.codec.samples import sample
+from tests.ranks import random_values, raw, run_ranks, squared_error
+
+SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
+SMALLEST_SCRATCH = {"CGX_FUSION_BUFFER_SIZE_MB": "1"}
+
+
+def reference_cases(rank, world):
+    lengths = [1, 15, 16, 127, 129, 8191, 8192, 8193, 8192 * world + 77, 8192 * (world + 1)]
+    for call, length in enumerate(lengths * 2):
+        codec, bits, dtype = CODECS[call // len(lengths)], call % 8 + 1, DTYPES[call % 3]
+        inputs = [sample("uneven", length, dtype, call + peer) for peer in range(world)]
+        tensor, op = inputs[rank].clone(), [SUM, AVG][call % 2]
+        cgx_py.all_reduce(tensor, bits, op, codec=codec, seed=5)
+        layer = make_layer(codec if length >= 16 else "exact", bits, seed=5, uses=call)
+        expected = reference.all_reduce(layer, inputs, world if op == AVG else 1).result
+        assert raw(tensor) == raw(expected), (codec, length)
+
+
+@pytest.mark.parametrize(("world", "backend"), [(2, "cgx"), (3, "gloo"), (4, "cgx"), (5, "gloo")])
+def test_any_length_matches_the_reference(world, backend):
+    run_ranks(reference_cases, world, backend=backend)
+
+
+def nothing_to_do(rank, world):
+    x = random_values(10000, seed=0)
+    tensor = x.clone()
+    cgx_py.all_reduce(tensor, bits=1, async_op=True).wait()
+    assert torch.equal(tensor, x) == (world == 1)
+    cgx_py.all_reduce(torch.empty(0))
+    cgx_py.all_reduce(torch.empty(0, 32))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_one_rank_is_exact_and_empty_tensors_pass(world):
+    run_ranks(nothing_to_do, world)
+
+
+def many_pieces(rank, world):
+    results = []
+    for bits in (8, 32, 1):
+        tensor = random_values(3_000_001, seed=rank)
+        cgx_py.all_reduce(tensor, bits, SUM)
+        results.append(raw(tensor))
+    return results, engine_for(dist.group.WORLD).scratch_bytes
+
+
+@pytest.mark.parametrize("world", [2, 3, 7])
+def test_the_scratch_cap_holds_and_changes_no_result(world):
+    capped = run_ranks(many_pieces, world, env=SMALLEST_SCRATCH)
+    roomy = run_ranks(many_pieces, world)
+    assert all(results == roomy[0][0] for results, _ in capped + roomy)
+    assert all(0 < scratch <= 1 << 20 for _, scratch in capped)
+    assert all(1 << 20 < scratch <= 64 << 20 for _, scratch in roomy)
+    exact = sum(random_values(3_000_001, seed=rank) for rank in range(world))
+    assert roomy[0][0][1] == raw(exact)
+
+
+def peak_memory_growth(rank, world):
+    def peak():
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+    cgx_py.all_reduce(torch.ones(100_000), bits=8)
+    tensor = torch.ones(64 << 20)
+    before = peak()
+    for _ in range(3):
+        cgx_py.all_reduce(tensor, bits=8)
+    return peak() - before
+
+
+def test_a_large_tensor_needs_no_more_memory():
+    assert max(run_ranks(peak_memory_growth, 2, env=SMALLEST_SCRATCH)) < 4 << 20
+
+
+def too_many_ranks_for_the_cap(rank, world):
+    tensor = torch.ones(10000)
+    with pytest.raises(ValueError, match=r"SIZE_MB=1 is too little .* 11 ranks: .* at least 2"):
+        cgx_py.all_reduce(tensor, bits=32, op=SUM)
+    cgx_py.all_reduce(tensor, bits=4, op=SUM)
+    assert (tensor == world).all()
+
+
+def test_a_cap_that_cannot_work_is_refused():
+    run_ranks(too_many_ranks_for_the_cap, 11, env=SMALLEST_SCRATCH)
+
+
+def in_flight(rank, world, delay_seed):
+    delays = random.Random(delay_seed * 100 + rank)
+    tensors, works = [], []
+    for call in range(40):
+        time.sleep(delays.choice([0, 0, 0.001, 0.01]))
+        tensors.append(random_values(100 + call * 9001, seed=call * 10 + rank))
+        works.append(cgx_py.all_reduce(tensors[-1], 6, SUM, async_op=True, codec=CODECS[call % 2]))
+        if call % 7 == 0:  # exact traffic in between
+            count = torch.tensor(1)
+            dist.all_reduce(count)
+            assert count == world
+    for work in delays.sample(works, len(works)):
+        work.wait()
+    for call, tensor in enumerate(tensors):
+        truth = sum(random_values(len(tensor), seed=call * 10 + peer) for peer in range(world))
+        assert squared_error(tensor, truth) < 0.003
+    return raw(torch.cat(tensors))
+
+
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_many_calls_in_flight_with_random_delays(world):
+    runs = [run_ranks(in_flight, world, seed, env=SMALLEST_SCRATCH) for seed in range(2)]
+    assert len({result for run in runs for result in run}) == 1
+
+
+def asynchronous(rank, world):
+    """Rank 1 starts only after rank 0's call has returned, which a blocking call would not."""
+    tensor = torch.full((100_000,), rank + 1.0)
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    work = cgx_py.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        assert not work.is_completed()
+        dist.send(torch.zeros(1), 1)
+    assert work.get_future().wait()[0] is tensor
+    assert (tensor == 1.5).all()
+
+
+def test_a_call_returns_before_its_peers_arrive():
+    run_ranks(asynchronous, 2)
+
+
+def any_tensor(rank, world):
+    base = random_values(64, 200, seed=rank)
+    untouched = base[:, 1::2].clone()
+    contiguous = base[:, ::2].contiguous()
+    cgx_py.all_reduce(base[:, ::2])
+    cgx_py.all_reduce(contiguous)
+    assert torch.equal(base[:, ::2], contiguous) and torch.equal(base[:, 1::2], untouched)
+
+    # Ranks may lay the same shape out differently.
+    x = torch.arange(1024.0).view(32, 32)
+    mixed = torch.nn.Parameter(x.T.contiguous().T if rank else x.clone())
+    cgx_py.all_reduce(mixed, bits=32)
+    assert torch.equal(mixed, x)
+    with torch.inference_mode():
+        frozen = torch.full((32, 64), rank * 2.0).T
+    cgx_py.all_reduce(frozen)
+    assert (frozen == 1).all()
+
+    table = random_values(100, 24, seed=rank) * (torch.arange(100) % 3 == 0)[:, None]
+    cgx_py.all_reduce(table, codec="hadamard")
+    assert table[::3].any(1).all() and not table[1::3].any()
+
+
+def test_strided_tensors_parameters_and_zero_rows():
+    run_ranks(any_tensor, 2)
+
+
+def refusals(rank, world):
+    cgx_py.all_reduce(torch.ones(100))
+    tensor = random_values(1000, seed=rank)
+    before = raw(tensor)
+    cases = [
+        (ValueError, 'bits="9": expected 1 to 8', tensor, {"bits": 9}),
+        (ValueError, 'unknown compression setting "bit": expected bits, codec', tensor, {"bit": 4}),
+        (ValueError, "MAX.*only SUM and AVG", tensor, {"op": dist.ReduceOp.MAX}),
+        (TypeError, "torch.int64.*use torch.distributed.all_reduce", tensor.long(), {}),
+        (TypeError, "torch.float64", tensor.double(), {}),
+        (TypeError, "sparse_coo", tensor.to_sparse(), {}),
+        (TypeError, "cannot compress a list", [tensor], {}),
+        (TypeError, "expected a ProcessGroup", tensor, {"group": "world"}),
+        (ValueError, "share memory.*clone", tensor[:1].expand(100), {}),
+        (ValueError, "tensor on meta", torch.empty(100, device="meta"), {}),
+    ]
+    # One rank's mistakes must not put it out of step with the other.
+    for error, message, argument, keywords in cases if rank == 0 else []:
+        with pytest.raises(error, match=message):
+            cgx_py.all_reduce(argument, **keywords)
+    assert raw(tensor) == before
+    cgx_py.all_reduce(tensor, op=SUM, codec="hadamard")
+    assert squared_error(tensor, sum(random_values(1000, seed=peer) for peer in range(2))) < 0.03
+
+
+@pytest.mark.parametrize("backend", ["cgx", "gloo"])
+def test_bad_calls_leave_the_tensor_and_the_group_alone(backend):
+    run_ranks(refusals, 2, backend=backend)
+
+
+def test_a_call_needs_a_group():
+    with pytest.raises(RuntimeError, match=r"call torch\.distributed\.init_process_group"):
+        cgx_py.all_reduce(torch.ones(100))
+
+
+def threads_on_their_own_groups(rank, world):
+    def work(group, results):
+        for call in range(20):
+            tensor = torch.full((50_000,), float(call + rank))
+            cgx_py.all_reduce(tensor, op=SUM, group=group)
+            results.append(tensor.unique().tolist())
+
+    jobs = [(dist.new_group(backend=backend), []) for backend in ("cgx", "gloo", "cgx")]
+    threads = [threading.Thread(target=work, args=job) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert all(results == [[2.0 * call + 1] for call in range(20)] for _, results in jobs)
+
+
+def test_threads_on_separate_groups():
+    run_ranks(threads_on_their_own_groups, 2)
+
+
+def peer_leaves(rank, world, how):
+    cgx_py.all_reduce(torch.ones(100))
+    if rank == 1:
+        time.sleep(5 if how == "stalls" else 0.2)
+        dist.destroy_process_group()
+        return
+    first, queued = (cgx_py.all_reduce(torch.ones(100_000), async_op=True) for _ in range(2))
+    cause = "Timed out" if how == "stalls" else "closed|reset"
+    with pytest.raises(dist.DistBackendError, match=f"on rank 0: no exchange with rank 1.*({cause})"):
+        first.wait()
+    with pytest.raises(RuntimeError, match="cannot be used any more"):
+        queued.get_future().wait()
+    with pytest.raises(dist.DistBackendError, match="cannot be used any more"):
+        cgx_py.all_reduce(torch.ones(100))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("how", ["leaves", "stalls"])
+def test_a_missing_peer_is_an_error_that_names_it(how):
+    run_ranks(peer_leaves, 2, how, group_timeout=3)
+
+
+@pytest.mark.parametrize(
+    ("cores", "allowed", "local", "threads"),
+    [(2, 2, "2", 1), (64, 64, "8", 4), (16, 16, "4", 2), (64, 4, "8", 2), (8, 8, "", 1)],
+)
+def test_threads_use_spare_cores_only(monkeypatch, cores, allowed, local, threads):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", local)
+    assert cgx_py._engines.coding_threads(world=16) == threads
