@@ -3,7 +3,6 @@
 cmake_minimum_required(VERSION 3.24)
 project(cgx LANGUAGES CXX)
 
-option(CGX_WERROR "Treat warnings as errors" OFF)
 set(CGX_PREBUILT_CORE "" CACHE FILEPATH "A libcgx_core.a made from these same sources")
 set(CGX_TORCH_DIR "" CACHE PATH "The torch package; empty builds cgx_core alone")
 set(CGX_PYTHON_INCLUDE "" CACHE PATH "The folder of Python.h")
@@ -14,7 +13,6 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_COMPILE_WARNING_AS_ERROR ${CGX_WERROR})
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -27,7 +25,7 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall$<SEMICOLON>-Wextra>)
 # One copy of the CPU kernels. Fused multiply-adds would change the bytes; the other two flags
 # change no result and let loops vectorize.
 function(cgx_add_kernels isa vector_bytes)
-  add_library(cgx_${isa} OBJECT ${PROJECT_SOURCE_DIR}/csrc/codec/cpu/kernels.cpp)
+  add_library(cgx_${isa} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/csrc/codec/cpu/kernels.cpp)
   target_compile_definitions(cgx_${isa} PRIVATE CGX_ISA=${isa} CGX_VECTOR_BYTES=${vector_bytes})
   target_compile_options(cgx_${isa} PRIVATE
     -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math ${ARGN})

@@ -29,6 +29,7 @@ class Method:
 
 def _fp16_hook(tensor: torch.Tensor) -> None:
     bucket: Any = types.SimpleNamespace(buffer=lambda: tensor)
+    assert dist.group.WORLD
     fp16_compress_hook(dist.group.WORLD, bucket).wait()
 
 

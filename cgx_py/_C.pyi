@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch._C import _distributed_c10d as c10d
 
-__file__: str
 wire_version: int
 
 class Use(enum.Enum):

@@ -17,7 +17,7 @@ def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
     store = fresh_store(group.store, rank, size, timeout)
     gloo = dist.ProcessGroupGloo(dist.PrefixStore("exact", store), rank, size, timeout)
     gloo.options.global_ranks_in_group = group.global_ranks_in_group
-    gloo.options.group_name = group.group_id
+    gloo.options.group_name = dist.distributed_c10d.GroupName(group.group_id)
     return _C.Backend(gloo, make_engine(store, rank, size, timeout, settings), settings)
 
 

@@ -35,7 +35,7 @@ class CGXState:
         layer_min_size: parameters with fewer values stay exact, as do all 1-D parameters.
         compression_params: any of `bits`, `codec`, `bucket_size`, `stochastic` and `seed`, the same
             on every rank. They beat the `CGX_*` variables, which are read now.
-        model: gives `stats()` the parameters' names, and makes results independent of DDP's options.
+        model: names the parameters in `stats()`, and makes results independent of DDP's options.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class CGXState:
             self._bind(process_group)
 
     def stats(self) -> dict[str, Any]:
-        """This rank's totals so far, as plain numbers. Not collective. docs/usage.md has the keys."""
+        """This rank's totals so far. Not collective. docs/usage.md explains the keys."""
         sent, uncompressed = self._bytes_sent, self._bytes_uncompressed
         return {
             "calls": self._calls,

@@ -76,18 +76,19 @@ def ensure_built(force: bool = False) -> Path:
     return cached
 
 
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("cgx_py._C", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def load() -> ModuleType:
     """Imports the native module as cgx_py._C."""
     path = ensure_built()
-    spec = importlib.util.spec_from_file_location("cgx_py._C", path)
-    assert spec and spec.loader
     try:
-        module = importlib.util.module_from_spec(spec)
+        return _import(path)
     except ImportError as error:
         _say(f"{path} does not load here ({error})")  # damaged, or built on a newer system
-        spec = importlib.util.spec_from_file_location("cgx_py._C", ensure_built(force=True))
-        assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    sys.modules[spec.name] = module
-    return module
+        return _import(ensure_built(force=True))

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -102,6 +103,14 @@ def run_command(*command, env=None, cwd=ROOT, timeout=180, check=True):
             raise
     assert not check or process.returncode == 0, f"{command}\n{out}\n{err}"
     return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def torchrun(*arguments, **options):
+    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return run_command(
+        sys.executable, *launcher, "--nproc-per-node", 2, *arguments, env=env, **options
+    )
 
 
 def raw(tensor):

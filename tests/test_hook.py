@@ -126,7 +126,12 @@ def many_states(rank, world):
     truth = [exact_average(Net(depth), world) for depth in range(4)]
     models = [DistributedDataParallel(Net(depth)) for depth in range(4)]
     shared = cgx_py.CGXState(compression_params={"bits": 8})
-    states = [shared, shared, cgx_py.CGXState(None, 1024, {"bits": 2}), cgx_py.CGXState(None, 10**6)]
+    states = [
+        shared,
+        shared,
+        cgx_py.CGXState(None, 1024, {"bits": 2}),
+        cgx_py.CGXState(None, 10**6),
+    ]
     for ddp, state in zip(models, states, strict=True):
         ddp.register_comm_hook(state, cgx_py.cgx_hook)
     bounds = [(1e-6, 1e-3), (1e-6, 1e-3), (1e-2, 0.5), (-1, 1e-12)]
@@ -160,7 +165,11 @@ def reports(rank, world):
     assert 4.15 < layers["embed.weight"].pop("wire_bits") < 4.25
     assert layers["embed.weight"] == {"values": 20000, "codec": "hadamard", "bits": 4}
     for name in ("body.0.weight", "body.1.bias", "norm.weight", "head.weight"):
-        assert (layers[name]["codec"], layers[name]["bits"], layers[name]["wire_bits"]) == ("exact", 32, 32)
+        assert (layers[name]["codec"], layers[name]["bits"], layers[name]["wire_bits"]) == (
+            "exact",
+            32,
+            32,
+        )
     return stats["bytes_uncompressed"]
 
 

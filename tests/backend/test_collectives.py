@@ -93,7 +93,9 @@ def moves(rank, world, lay):
     outs = [blank((2 + peer, 3 + rank)) for peer in range(world)]
     ins = [lay(values(10 * rank + peer, (2 + rank, 3 + peer))) for peer in range(world)]
     dist.all_to_all(outs, ins)
-    assert all(torch.equal(out, values(10 * peer + rank, out.shape)) for peer, out in enumerate(outs))
+    assert all(
+        torch.equal(out, values(10 * peer + rank, out.shape)) for peer, out in enumerate(outs)
+    )
 
 
 def point_to_point(rank, world, lay):
@@ -106,7 +108,10 @@ def point_to_point(rank, world, lay):
         assert torch.equal(out, values(left))
 
     out = lay(torch.zeros(SHAPE))
-    operations = [dist.P2POp(dist.isend, lay(values(rank)), left), dist.P2POp(dist.irecv, out, right)]
+    operations = [
+        dist.P2POp(dist.isend, lay(values(rank)), left),
+        dist.P2POp(dist.irecv, out, right),
+    ]
     for work in dist.batch_isend_irecv(operations):
         work.wait()
     assert torch.equal(out, values(right))
@@ -188,8 +193,12 @@ def subgroups_and_mesh(rank, world):
     x = torch.full((9000,), float(rank))
     dist.all_reduce(x, group=mesh.get_group("replicate"))
     assert (x == 2 + 2 * (rank % 2)).all()
-    assert torch.equal(distribute_tensor(values(0), mesh, [Replicate(), Shard(0)]).full_tensor(), values(0))
-    partial = dist.tensor.DTensor.from_local(torch.full((9000,), float(rank)), mesh, [Partial()] * 2)
+    assert torch.equal(
+        distribute_tensor(values(0), mesh, [Replicate(), Shard(0)]).full_tensor(), values(0)
+    )
+    partial = dist.tensor.DTensor.from_local(
+        torch.full((9000,), float(rank)), mesh, [Partial()] * 2
+    )
     assert (partial.full_tensor() == 6).all()
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import time
 from datetime import timedelta
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 import cgx_py
 from cgx_py._rendezvous import fresh_store
-from tests.ranks import ROOT, run_command, run_ranks
+from tests.ranks import run_ranks, torchrun
 
 
 def resources():
@@ -47,7 +46,9 @@ def test_destroy_and_init_again_leak_nothing(backend, tmp_path):
     run_ranks(again_and_again, 3, backend, str(tmp_path / "store"), backend=None)
 
 
-@pytest.mark.parametrize(("rank", "message"), [(0, r"ranks \[1, 2\] .* did not join"), (2, "rank 0 .* did not answer")])
+@pytest.mark.parametrize(
+    ("rank", "message"), [(0, r"ranks \[1, 2\] .* did not join"), (2, "rank 0 .* did not answer")]
+)
 def test_a_rank_that_never_comes_is_named(rank, message):
     with pytest.raises(dist.DistStoreError, match=message):
         fresh_store(dist.HashStore(), rank, 3, timedelta(seconds=0.2))
@@ -80,12 +81,6 @@ else:
     except RuntimeError:
         print("rank 0 left")
 """
-
-
-def torchrun(*arguments, **options):
-    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    return run_command(sys.executable, *launcher, "--nproc-per-node", 2, *arguments, env=env, **options)
 
 
 @pytest.mark.parametrize("backend", ["cgx", "gloo"])

@@ -5,6 +5,7 @@ rounded fp32 operation, or exact integer arithmetic.
 """
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -95,6 +96,7 @@ def index_bits(*bits):
     return sum((index >> bit & 1) << place for place, bit in enumerate(reversed(bits)))
 
 
+@functools.cache
 def bit_positions(width):
     """Where bit b of code i lies among a packed block's bits, as a (128, width) table.
 

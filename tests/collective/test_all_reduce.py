@@ -22,19 +22,23 @@ SMALLEST_SCRATCH = {"CGX_FUSION_BUFFER_SIZE_MB": "1"}
 
 def reference_cases(rank, world):
     lengths = [1, 15, 16, 127, 129, 8191, 8192, 8193, 8192 * world + 77, 8192 * (world + 1)]
+    results = []
     for call, length in enumerate(lengths * 2):
         codec, bits, dtype = CODECS[call // len(lengths)], call % 8 + 1, DTYPES[call % 3]
         inputs = [sample("uneven", length, dtype, call + peer) for peer in range(world)]
         tensor, op = inputs[rank].clone(), [SUM, AVG][call % 2]
         cgx_py.all_reduce(tensor, bits, op, codec=codec, seed=5)
-        layer = make_layer(codec if length >= 16 else "exact", bits, seed=5, uses=call)
-        expected = reference.all_reduce(layer, inputs, world if op == AVG else 1).result
-        assert raw(tensor) == raw(expected), (codec, length)
+        results.append(raw(tensor))
+        if call % world == rank:  # the reference is slow, so the ranks share it out
+            layer = make_layer(codec if length >= 16 else "exact", bits, seed=5, uses=call)
+            expected = reference.all_reduce(layer, inputs, world if op == AVG else 1).result
+            assert raw(tensor) == raw(expected), (codec, length)
+    return b"".join(results)
 
 
 @pytest.mark.parametrize(("world", "backend"), [(2, "cgx"), (3, "gloo"), (4, "cgx"), (5, "gloo")])
 def test_any_length_matches_the_reference(world, backend):
-    run_ranks(reference_cases, world, backend=backend)
+    assert len(set(run_ranks(reference_cases, world, backend=backend))) == 1
 
 
 def nothing_to_do(rank, world):
@@ -232,7 +236,9 @@ def peer_leaves(rank, world, how):
         return
     first, queued = (cgx_py.all_reduce(torch.ones(100_000), async_op=True) for _ in range(2))
     cause = "Timed out" if how == "stalls" else "closed|reset"
-    with pytest.raises(dist.DistBackendError, match=f"on rank 0: no exchange with rank 1.*({cause})"):
+    with pytest.raises(
+        dist.DistBackendError, match=f"on rank 0: no exchange with rank 1.*({cause})"
+    ):
         first.wait()
     with pytest.raises(RuntimeError, match="cannot be used any more"):
         queued.get_future().wait()

@@ -41,7 +41,10 @@ def test_defaults(read):
 @pytest.mark.parametrize(
     ("variable", "typed", "value"),
     [
-        *((BITS, typed, "2") for typed in ["2", " 2 ", "2\r", '"2"', "' 2'\r\n", "+2", "02", "2.0"]),
+        *(
+            (BITS, typed, "2")
+            for typed in ["2", " 2 ", "2\r", '"2"', "' 2'\r\n", "+2", "02", "2.0"]
+        ),
         *((BITS, typed, "2") for typed in ["\ufeff2", "2\u00a0", "\t2"]),
         *((BITS, typed, "4") for typed in ["", " ", '""', "\r"]),
         *((STOCHASTIC, typed, "1") for typed in ["1", "true", "True", "On", "YES", "y"]),
@@ -103,7 +106,11 @@ def test_options_of_maxmin_select_it(read):
         read({BUCKET: "64", STOCHASTIC: "1"}, codec="hadamard"),
     ):
         coding = settings.coding(100)
-        assert (coding.codec.name, coding.bucket_size, coding.stochastic) == ("hadamard", 128, False)
+        assert (coding.codec.name, coding.bucket_size, coding.stochastic) == (
+            "hadamard",
+            128,
+            False,
+        )
     with pytest.raises(ValueError, match="bucket_size=64 is for the maxmin codec, but codec=hadam"):
         read(codec="hadamard", bucket_size=64)
     with pytest.raises(ValueError, match=f"{STOCHASTIC}=1 is for the maxmin codec"):
@@ -189,9 +196,13 @@ def settings_table():
         if setting.support != _C.Support.full:
             continue
         hook, call, backend = map(setting.default, (_C.Use.hook, _C.Use.call, _C.Use.backend))
-        default = f"hook {hook}, `all_reduce` {call}, backend {backend}" if hook != backend else hook
+        default = (
+            f"hook {hook}, `all_reduce` {call}, backend {backend}" if hook != backend else hook
+        )
         key = setting.key and f"`{setting.key}`"
-        lines.append(f"| `{setting.variable}` | {key} | {setting.allowed} | {default} | {setting.help} |")
+        lines.append(
+            f"| `{setting.variable}` | {key} | {setting.allowed} | {default} | {setting.help} |"
+        )
     return "\n".join(lines)
 
 

@@ -101,9 +101,9 @@ CGX_INLINE void measure(const float* x, int count, Lookahead ahead, Measured& ou
     const float* padded = regularize(x, count, whole, 0, spare);
     begin_sum<float, kFloatLanes>(sum_squares(padded), partials[whole]);
   }
+  finish_sums(partials, out.energies);
   int rescues = 0;
   for (int b = 0; b < kMaxBlocks; ++b) {
-    out.energies[b] = finish_sum(partials[b]);
     out.directions[b] = hadamard::rescue_direction(out.energies[b]);
     rescues |= out.directions[b];
   }
@@ -115,39 +115,59 @@ CGX_INLINE void measure(const float* x, int count, Lookahead ahead, Measured& ou
   }
 }
 
-// The sum of hadamard::width_at over a segment.
+// hadamard::width_at for each lane.
+CGX_INLINE Shorts widths_at(Shorts levels, int threshold) {
+  const Shorts widths = (levels - splat_short(threshold)) >> 3;
+  return clamp(widths, splat_short(1), splat_short(kMaxBits)) & (levels != 0);
+}
+
 CGX_INLINE int total_width(const int16_t (&levels)[kMaxBlocks], int threshold) {
   Shorts total{};
   CGX_UNROLL
-  for (int i = 0; i < kMaxBlocks; i += kShortLanes) {
-    const Shorts level = load<Shorts>(levels + i);
-    const Shorts width = (level - splat_short(threshold)) >> 3;
-    total += clamp(width, splat_short(1), splat_short(kMaxBits)) & (level != 0);
-  }
+  for (int i = 0; i < kMaxBlocks; i += kShortLanes)
+    total += widths_at(load<Shorts>(levels + i), threshold);
   return sum_lanes<int32_t, kShortLanes / 2>(multiply_pairs(total, splat_short(1)));
 }
 
-CGX_INLINE void choose_widths(const int16_t (&levels)[kMaxBlocks], int budget,
-                              uint8_t (&widths)[kMaxBlocks]) {
-  // Thresholds below `low` give every block 8 bits, and those from `high` up give each of them 1.
+// A bisection for the threshold of hadamard::width_at. Each step waits for the one before, so the
+// encoder spreads them among other work.
+struct Search {
+  int threshold;
+  int step;
+};
+
+CGX_INLINE Search begin_search(const int16_t (&levels)[kMaxBlocks]) {
+  // 8 bits' worth below `low` every block gets 8 bits, and from `high` up each gets 1.
   int16_t low = INT16_MAX, high = 0;
   for (const int16_t level : levels) {
     low = lesser<int16_t>(low, level == 0 ? INT16_MAX : level);
     high = greater(high, level);
   }
-  int threshold = lesser(low, high) - kMaxBits * hadamard::kLevelsPerBit;
-  for (int step = 1 << (31 - __builtin_clz(high - threshold)); step > 0; step /= 2) {
-    threshold += total_width(levels, threshold + step - 1) > budget ? step : 0;
-  }
+  const int lowest = lesser(low, high) - kMaxBits * hadamard::kLevelsPerBit;
+  return {lowest, 1 << (31 - __builtin_clz(high - lowest))};
+}
+
+CGX_INLINE void advance(Search& search, const int16_t (&levels)[kMaxBlocks], int budget) {
+  const bool too_wide = total_width(levels, search.threshold + search.step - 1) > budget;
+  search.threshold += search.step & -int{too_wide};
+  search.step /= 2;
+}
+
+CGX_INLINE void choose_widths(Search search, const int16_t (&levels)[kMaxBlocks], int budget,
+                              uint8_t (&widths)[kMaxBlocks]) {
+  while (search.step > 0) advance(search, levels, budget);
+  const auto fill_widths = [&](int threshold, uint8_t* out) CGX_LAMBDA {
+    for (int i = 0; i < kMaxBlocks; i += kShortLanes) {
+      store_bytes(out + i, (UShorts)widths_at(load<Shorts>(levels + i), threshold));
+    }
+  };
   uint8_t wider[kMaxBlocks];
-  for (int i = 0; i < kMaxBlocks; ++i) {
-    widths[i] = static_cast<uint8_t>(hadamard::width_at(levels[i], threshold));
-    wider[i] = static_cast<uint8_t>(hadamard::width_at(levels[i], threshold - 1) - widths[i]);
-  }
-  int spare = budget - total_width(levels, threshold);
+  fill_widths(search.threshold, widths);
+  fill_widths(search.threshold - 1, wider);
+  int spare = budget - total_width(levels, search.threshold);
   for (int i = 0; i < kMaxBlocks && spare > 0; ++i) {
-    widths[i] += wider[i];
-    spare -= wider[i];
+    spare -= wider[i] - widths[i];
+    widths[i] = wider[i];
   }
 }
 
@@ -158,8 +178,8 @@ struct alignas(64) Encoding {
   Measured measured;
   alignas(64) float gains[kMaxBlocks];
   int offsets[kMaxBlocks];
-  int32_t dots[kMaxBlocks][4];  // partial sums of codes times coefficients
-  int firsts[kMaxBlocks];       // the first integer, which is the mean of the coefficients
+  int32_t partial_dots[kMaxBlocks][4];  // of codes times coefficients
+  int firsts[kMaxBlocks];               // the first integer, which is the mean of the coefficients
   uint64_t of_width[kMaxBits + 1];
 };
 
@@ -194,7 +214,7 @@ CGX_INLINE void finish_blocks(Lookahead ahead, int done, Encoding& e, uint8_t* o
       dot += multiply_pairs(code, v);
       v = code;
     });
-    begin_sum<int32_t, kShortLanes / 2>(dot, e.dots[b]);
+    begin_sum<int32_t, kShortLanes / 2>(dot, e.partial_dots[b]);
     pack<kWidth>(block, out + e.offsets[b]);
   }
   if constexpr (kWidth < kMaxBits) finish_blocks<kWidth + 1>(ahead, done, e, out);
@@ -214,30 +234,38 @@ static void encode_hadamard(const Layout& layout, uint32_t key, const float* x, 
     e.gains[b] = hadamard::gain_for(energy);
   }
   draw_signs(key, blocks, e.signs);
+
+  const int bits = layout.coding.bits, budget = blocks * bits;
+  Search search = begin_search(levels);
+  for (int b = 0; b < blocks; ++b) {
+    prefetch(ahead, (kMaxSegment + 3 * b * kBlock) / 8, 3 * kBlock / 8);
+    __builtin_prefetch(out + b * bits * kPlaneBytes, 1);
+    if (bits > 4) __builtin_prefetch(out + b * bits * kPlaneBytes + 64, 1);
+    if (search.step > 0) advance(search, levels, budget);
+    if (levels[b] != 0) start_block(x, count, b, e);
+  }
   alignas(64) uint8_t widths[kMaxBlocks];
-  choose_widths(levels, blocks * layout.coding.bits, widths);
+  choose_widths(search, levels, budget, widths);
 
   memset(e.of_width, 0, sizeof e.of_width);
   int used = 0;
-  for (int b = 0; b < blocks; ++b) {
-    prefetch(ahead, (kMaxSegment + 3 * b * kBlock) / 8, 3 * kBlock / 8);
-    __builtin_prefetch(out + used, 1);
+  for (int b = 0; b < kMaxBlocks; ++b) {
     e.of_width[widths[b]] |= uint64_t{1} << b;
     e.offsets[b] = used;
     used += widths[b] * kPlaneBytes;
-    if (widths[b] != 0) {
-      start_block(x, count, b, e);
-    } else {
-      store(e.dots[b], Vector<int32_t, 4>{});
-      e.firsts[b] = 0;
-    }
+  }
+  for (uint64_t left = e.of_width[0]; left != 0; left &= left - 1) {
+    store(e.partial_dots[__builtin_ctzll(left)], Vector<int32_t, 4>{});
+    e.firsts[__builtin_ctzll(left)] = 0;
   }
   finish_blocks(ahead, 0, e, out);
   memset(out + used, 0, static_cast<size_t>(layout.headers_at - used));
 
+  alignas(64) int32_t dots[kMaxBlocks];
+  finish_sums(e.partial_dots, dots);
   uint8_t* headers = out + layout.headers_at;
   for (int b = 0; b < blocks; ++b) {
-    const int dot = finish_sum(e.dots[b]) - hadamard::center_of(widths[b]) * e.firsts[b];
+    const int dot = dots[b] - hadamard::center_of(widths[b]) * e.firsts[b];
     store(headers + 2 * b,
           hadamard::block_scale(measured.energies[b], measured.directions[b], dot));
   }

@@ -19,10 +19,10 @@
 
 #ifdef __clang__
 #define CGX_UNROLL _Pragma("unroll")
-#define CGX_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define CGX_SHUFFLE(Lanes, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define CGX_UNROLL _Pragma("GCC unroll 32")
-#define CGX_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Shorts{__VA_ARGS__})
+#define CGX_SHUFFLE(Lanes, a, b, ...) __builtin_shuffle(a, b, Lanes{__VA_ARGS__})
 #endif
 
 #define CGX_LAMBDA __attribute__((always_inline))
@@ -91,9 +91,18 @@ CGX_INLINE void begin_sum(Vector<T, kCount> v, T (&partial)[4]) {
   store(partial, fold_to<T, kCount, 4>(v, [](auto a, auto b) { return a + b; }));
 }
 
-template <class T>
-CGX_INLINE T finish_sum(const T (&partial)[4]) {
-  return (partial[0] + partial[2]) + (partial[1] + partial[3]);
+template <class T, int kCount>
+CGX_INLINE void finish_sums(const T (&partials)[kCount][4], T (&sums)[kCount]) {
+  using Four = Vector<T, 4>;
+  using Lanes [[maybe_unused]] = Vector<int32_t, 4>;
+  const auto pairs = [&](int i) CGX_LAMBDA {
+    const Four a = load<Four>(partials[i]), b = load<Four>(partials[i + 1]);
+    return CGX_SHUFFLE(Lanes, a, b, 0, 1, 4, 5) + CGX_SHUFFLE(Lanes, a, b, 2, 3, 6, 7);
+  };
+  for (int i = 0; i < kCount; i += 4) {
+    const Four a = pairs(i), b = pairs(i + 2);
+    store(sums + i, CGX_SHUFFLE(Lanes, a, b, 0, 2, 4, 6) + CGX_SHUFFLE(Lanes, a, b, 1, 3, 5, 7));
+  }
 }
 
 template <class T, int kCount>
@@ -128,7 +137,7 @@ CGX_INLINE Shorts narrow([[maybe_unused]] int part, Source ints_at) {
   return (Shorts)_mm_packs_epi32((__m128i)ints_at(4 * part), (__m128i)ints_at(4 * part + 8));
 #else
   const Shorts a = (Shorts)ints_at(4 * part), b = (Shorts)ints_at(4 * part + 8);
-  return CGX_SHUFFLE(a, b, 0, 2, 4, 6, 8, 10, 12, 14);
+  return CGX_SHUFFLE(Shorts, a, b, 0, 2, 4, 6, 8, 10, 12, 14);
 #endif
 }
 
@@ -137,7 +146,7 @@ CGX_INLINE Shorts zip_low(Shorts a, Shorts b) {
 #ifdef CGX_AVX2
   return (Shorts)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b);
 #else
-  return CGX_SHUFFLE(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+  return CGX_SHUFFLE(Shorts, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
 #endif
 }
 
@@ -145,7 +154,7 @@ CGX_INLINE Shorts zip_high(Shorts a, Shorts b) {
 #ifdef CGX_AVX2
   return (Shorts)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b);
 #else
-  return CGX_SHUFFLE(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+  return CGX_SHUFFLE(Shorts, a, b, 4, 12, 5, 13, 6, 14, 7, 15);
 #endif
 }
 

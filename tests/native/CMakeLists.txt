@@ -1,0 +1,19 @@
+# Programs for the tests in this folder, which build them with other compilers and sanitizers.
+cmake_minimum_required(VERSION 3.24)
+project(cgx_native_tests LANGUAGES CXX)
+
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+add_subdirectory(../.. cgx)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+add_compile_options(-Wall -Wextra)
+include_directories(../../csrc)
+
+add_executable(run_cases run_cases.cpp)
+target_link_libraries(run_cases PRIVATE cgx_core)
+if(TARGET cgx_avx2)
+  # The AVX-512 source with its 64-byte vectors split up by the compiler, for any AVX2 machine.
+  cgx_add_kernels(wide 64 -mavx2 -mf16c -Wno-psabi)
+  target_link_libraries(run_cases PRIVATE cgx_wide)
+  target_compile_definitions(run_cases PRIVATE CGX_HAVE_WIDE)
+endif()

@@ -1,0 +1,106 @@
+"""Builds the programs in this folder, and feeds run_cases."""
+
+import dataclasses
+import os
+import random
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cgx_py import _C
+from cgx_py._build import find_tool
+from tests.codec import kernels, reference
+from tests.codec.samples import KINDS, sample
+from tests.ranks import raw, run_command
+
+SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def require(*programs):
+    """CI installs them all, so there a missing one is a failure."""
+    for program in programs:
+        if not shutil.which(program):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
+
+
+def build(folder, *targets, **options):
+    cmake = find_tool("cmake")
+    options = {"CMAKE_MAKE_PROGRAM": find_tool("ninja"), "CMAKE_BUILD_TYPE": "Release", **options}
+    flags = [f"-D{name}={value}" for name, value in options.items()]
+    run_command(cmake, "-G", "Ninja", "-S", Path(__file__).parent, "-B", folder, *flags)
+    run_command(cmake, "--build", folder, "--target", *targets, timeout=600)
+    return folder
+
+
+@dataclasses.dataclass
+class Case:
+    layer: reference.Layer
+    inputs: list = dataclasses.field(repr=False)
+    divisor: int
+    owner: int
+    misalignment: int
+
+    def request(self):
+        layer, first = self.layer, self.inputs[0]
+        header = struct.pack(
+            "<6q3Q6q",
+            *(int(getattr(_C.Codec, layer.codec)), layer.bits, layer.bucket_size, layer.stochastic),
+            *(layer.exact_tail, layer.row_width, layer.seed, layer.number, layer.uses),
+            *(kernels.DTYPES.index(first.dtype), len(first), len(self.inputs), self.owner),
+            *(self.divisor, self.misalignment),
+        )
+        return header + b"".join(map(raw, self.inputs))
+
+    def answer(self):
+        """From the compiled module, which tests/codec holds to the reference."""
+        trace = kernels.all_reduce(self.layer, self.inputs, self.divisor, self.owner)
+        return b"".join(trace.scattered) + trace.gathered + raw(trace.result) * len(self.inputs)
+
+
+def cases(repeats):
+    """Every codec, width, dtype and kind of value, each with random other choices."""
+    choose = random.Random(0)
+    codings = [(codec, bits) for codec in kernels.CODECS for bits in range(1, 9)] + [("exact", 32)]
+    for codec, bits in codings * repeats:
+        for dtype in kernels.DTYPES:
+            for kind in KINDS:
+                maxmin = codec == "maxmin"
+                buckets = [8, 64, 100, 128, 512, 512, 512, 1024, 5000, 8192]
+                layer = reference.Layer(
+                    codec,
+                    bits,
+                    bucket_size=choose.choice(buckets) if maxmin else 128,
+                    stochastic=maxmin and choose.random() < 0.4,
+                    exact_tail=choose.random() < 0.2,
+                    row_width=choose.choice([0, 1, 7, 16, 48, 48, 1000, 2**40]),
+                    seed=choose.getrandbits(64),
+                    number=choose.randrange(100),
+                    uses=choose.getrandbits(64),
+                )
+                length = choose.choice([0, 1024, 8192]) + choose.choice(
+                    [128, choose.randint(1, 700)]
+                )
+                kinds = [kind, *choose.choices([kind, kind, "uneven"], k=choose.choice([1, 1, 2]))]
+                inputs = [sample(each, length, dtype, choose.randrange(999)) for each in kinds]
+                world = len(inputs)
+                misalignment = choose.choice([0, choose.randrange(8)])
+                yield Case(
+                    layer, inputs, choose.choice([1, world]), choose.randrange(world), misalignment
+                )
+
+
+def check_cases(command, repeats=2):
+    chosen = list(cases(repeats))
+    requests = b"".join(case.request() for case in chosen)
+    result = subprocess.run(command, input=requests, capture_output=True, timeout=900)
+    assert result.returncode == 0, result.stderr.decode()
+    at = 0
+    for case in chosen:
+        expected = case.answer()
+        same = result.stdout[at : at + len(expected)] == expected
+        assert same, f"{case}, {len(case.inputs)} x {len(case.inputs[0])} {case.inputs[0].dtype}"
+        at += len(expected)
+    assert at == len(result.stdout)

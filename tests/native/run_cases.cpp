@@ -1,0 +1,98 @@
+// run_cases KERNELS < cases > traces
+//
+// Takes each case through an all-reduce, as tests/codec/kernels.py does, where Python cannot go:
+// another architecture, or under sanitizers. Every buffer has its exact size.
+#include <cstdio>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "codec/cpu/cpu_coder.h"
+#include "collective/plan.h"
+
+#ifdef CGX_HAVE_WIDE
+namespace cgx::cpu::wide {
+Kernel run;
+}
+#endif
+
+namespace {
+
+using namespace cgx;
+using Bytes = std::vector<uint8_t>;
+
+// Written by tests/native/programs.py, and followed by each rank's values.
+struct Case {
+  int64_t codec, bits, bucket_size, stochastic, exact_tail, row_width;
+  uint64_t seed, number, uses;
+  int64_t dtype, length, world, owner, divisor, misalignment;
+};
+
+std::unique_ptr<Coder> make_coder(const std::string& name) {
+#ifdef CGX_HAVE_WIDE
+  struct Wide : Coder {
+    void run(Pass pass, const Batch& batch) override {
+      cpu::wide::run(pass, batch, 0, batch.segments);
+    }
+  };
+  if (name == "wide") return std::make_unique<Wide>();
+#endif
+  return std::make_unique<cpu::CpuCoder>(2, name);
+}
+
+void write(const uint8_t* bytes, int64_t count) { std::fwrite(bytes, 1, count, stdout); }
+
+bool run_case(const Case& c, Coder& coder) {
+  const DType dtype = static_cast<DType>(c.dtype);
+  const Coding coding{static_cast<Codec>(c.codec), c.stochastic != 0, c.exact_tail != 0,
+                      static_cast<int>(c.bits), static_cast<int>(c.bucket_size)};
+  const int world = static_cast<int>(c.world), owner = static_cast<int>(c.owner);
+  const Span span{c.length, c.row_width, coding, c.seed, c.number, c.uses};
+  const Plan plan = make_single_owner_plan(span, dtype, 0, world, owner);
+  const int64_t slot = plan.slot_bytes, skip = c.misalignment * size_of(dtype);
+  const size_t size = c.length * size_of(dtype);
+
+  std::vector<Bytes> data(world, Bytes(skip + size));
+  for (Bytes& values : data) {
+    if (std::fread(values.data() + skip, 1, size, stdin) != size) return false;
+  }
+  const auto run = [&](Pass pass, int rank, const Bytes& inbox, Bytes& outbox) {
+    const RunRange& all = plan.pieces[0].own;
+    coder.run(pass,
+              {plan.runs.data(), all.count, all.segments, data[rank].data() + skip, inbox.data(),
+               outbox.data(), slot, rank, world, static_cast<int>(c.divisor), 0});
+  };
+
+  Bytes inbox(world * slot, 0xa5), outbox = inbox;
+  for (int rank = 0; rank < world; ++rank) {
+    if (rank == owner) continue;
+    run(Pass::kEncode, rank, inbox, outbox);
+    memcpy(&inbox[rank * slot], &outbox[owner * slot], slot);
+    write(&inbox[rank * slot], slot);
+  }
+  run(Pass::kReduce, owner, inbox, outbox);
+  write(&outbox[owner * slot], slot);
+  for (int rank = 0; rank < world; ++rank) {
+    if (rank != owner) run(Pass::kDecode, rank, outbox, inbox);
+    write(data[rank].data() + skip, size);
+  }
+
+  // Bytes that no encoder wrote may decode to anything, but must stay in bounds.
+  std::minstd_rand random(static_cast<uint32_t>(c.length));
+  for (uint8_t& byte : inbox) byte = static_cast<uint8_t>(random() >> 8);
+  run(Pass::kDecode, (owner + 1) % world, inbox, outbox);
+  run(Pass::kReduce, owner, inbox, outbox);
+  return true;
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count != 2) return 2;
+  const std::unique_ptr<Coder> coder = make_coder(arguments[1]);
+  for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) {
+    if (!run_case(c, *coder)) return 1;
+  }
+  return 0;
+}

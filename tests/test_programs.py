@@ -1,0 +1,87 @@
+"""The demo, the example and the benchmarks run and report sense. Nothing here is timed."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import links
+from tests.ranks import ROOT, run_command, torchrun
+
+
+def python(*arguments, **options):
+    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    return run_command(sys.executable, *arguments, env=env, **options)
+
+
+def test_demo():
+    out = python("-m", "cgx_py", "demo", "--steps", 16).stdout
+    rows = re.findall(r"(exact|4 bits) +([\d.]+) +([\d.]+) MB +[\d.]+ s", out)
+    (exact_loss, exact_sent), (loss, sent) = (map(float, row[1:]) for row in rows)
+    assert exact_loss < 4 and loss == pytest.approx(exact_loss, rel=0.02)
+    assert exact_sent > 7 * sent
+    refused = python("-m", "cgx_py", "demo", "--bits", 9, check=False)
+    assert refused.returncode == 1 and 'bits="9": expected 1 to 8' in refused.stderr
+
+
+def test_example():
+    out = torchrun(ROOT / "examples" / "train_ddp.py", "--steps", 50).stdout
+    first, last = (tuple(map(float, row)) for row in re.findall(r"loss ([\d.]+) +([\d.]+)x", out))
+    assert last[0] < first[0] / 2 and last[1] > 7
+
+
+def rows_of(path):
+    report = json.loads(path.read_text())
+    assert report["version"] == 1
+    return report["rows"]
+
+
+def test_codec_benchmark(tmp_path):
+    python("benchmarks/codec.py", "--size", "1M", "--bits", 3, "-n", 1, "--json", tmp_path / "out")
+    assert [(row["codec"], row["bits"]) for row in rows_of(tmp_path / "out")] == [
+        ("hadamard", 3),
+        ("maxmin", 3),
+    ]
+
+
+def test_allreduce_benchmark_on_a_private_link(tmp_path):
+    if subprocess.run("unshare -rn true", shell=True).returncode != 0:
+        pytest.skip("needs user namespaces")
+    sizes = ["-b", "1M", "-e", "1M", "-n", 1, "-w", 1]
+    python(
+        "benchmarks/allreduce.py",
+        *sizes,
+        "--link",
+        "1gbit",
+        "--ranks",
+        3,
+        "--json",
+        tmp_path / "out",
+    )
+    rows = {row["method"]: row for row in rows_of(tmp_path / "out")}
+    assert all(row["#wrong"] == 0 for row in rows.values())
+    for method, bits in (("fp16 hook", 16), ("hadamard 4", 4.2), ("maxmin 4", 4.2)):
+        share = rows[method]["wire_bytes"] / rows["gloo"]["wire_bytes"]
+        assert share == pytest.approx(bits / 32, rel=0.05)
+
+
+def test_ddp_benchmark_under_torchrun(tmp_path):
+    small = ["--layers", 1, "--width", 128, "--iters", 1]
+    torchrun(ROOT / "benchmarks" / "ddp_step.py", *small, "--json", tmp_path / "out")
+    sent = {row["method"]: row["wire_bytes"] for row in rows_of(tmp_path / "out")}
+    assert (
+        sent["gloo"] > 1.9 * sent["fp16 hook"] > 6 * sent["hadamard 4"] > 100 * sent["no traffic"]
+    )
+
+
+def test_link_rates():
+    assert [links.bits_per_second(rate) for rate in ("1gbit", "2.5 Gbit/s", "100Mbit")] == [
+        1e9,
+        2.5e9,
+        1e8,
+    ]
+    for rate in ("1gbps", "fast", "0mbit", "1000"):  # tc reads gbps as gigabytes
+        with pytest.raises(ValueError, match="expected a rate such as"):
+            links.bits_per_second(rate)
