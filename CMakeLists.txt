@@ -1,11 +1,14 @@
-# Two targets. cgx_core has no torch in it and is built at install. _C, the Python module, fits one
-# build of torch only. cgx_py/_build.py drives both, and finds the paths that _C needs.
+# Three targets, which cgx_py/_build.py drives.
+#   cgx_core  the CPU kernels, plans and settings: no torch
+#   cgx_cuda  the CUDA kernels: no torch either, loaded when the first CUDA tensor comes
+#   _C        the Python module, which fits one build of torch only
 cmake_minimum_required(VERSION 3.24)
 project(cgx LANGUAGES CXX)
 
 set(CGX_PREBUILT_CORE "" CACHE FILEPATH "A libcgx_core.a made from these same sources")
 set(CGX_TORCH_DIR "" CACHE PATH "The torch package; empty builds cgx_core alone")
 set(CGX_PYTHON_INCLUDE "" CACHE PATH "The folder of Python.h")
+option(CGX_CUDA "Build cgx_cuda, for CMAKE_CUDA_ARCHITECTURES" OFF)
 set(CGX_CXX11_ABI 1 CACHE STRING "torch's _GLIBCXX_USE_CXX11_ABI")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -56,25 +59,43 @@ else()
 endif()
 target_link_libraries(cgx_core INTERFACE Threads::Threads)
 
+if(CGX_CUDA)
+  enable_language(CUDA)
+  add_library(cgx_cuda SHARED csrc/codec/cuda/library.cu)
+  set_target_properties(cgx_cuda PROPERTIES
+    CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  # Fused multiply-adds would change the bytes.
+  target_compile_options(cgx_cuda PRIVATE --fmad=false --threads=0 -Xcompiler=-Wall,-Wextra)
+  target_link_options(cgx_cuda PRIVATE LINKER:--no-undefined)
+endif()
+
+# Plain paths, because find_package(Torch) needs a whole CUDA toolkit whenever torch has CUDA.
+# No run path either: torch is imported first, and may not stay in this folder.
+function(cgx_add_torch_module name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
+  target_compile_options(${name} PRIVATE -O1)
+  target_include_directories(${name} SYSTEM PRIVATE
+    ${CGX_TORCH_DIR}/include ${CGX_TORCH_DIR}/include/torch/csrc/api/include ${CGX_PYTHON_INCLUDE})
+  target_link_directories(${name} PRIVATE ${CGX_TORCH_DIR}/lib)
+  target_link_libraries(${name} PRIVATE cgx_core torch_python torch_cpu c10)
+endfunction()
+
 if(CGX_TORCH_DIR)
   # A file that includes torch takes long to compile, so all but the bindings compile as one.
-  add_library(_C MODULE
+  cgx_add_torch_module(_C
     csrc/backend/backend.cpp
+    csrc/backend/device_context.cpp
     csrc/backend/engine.cpp
     csrc/backend/host_lane.cpp
     csrc/backend/local_pass.cpp
     csrc/backend/progress_queue.cpp
     csrc/backend/staging.cpp
+    csrc/backend/stream_lane.cpp
     csrc/transport/gloo_transport.cpp
+    csrc/transport/mirror_transport.cpp
+    csrc/transport/nccl_transport.cpp
     csrc/bindings.cpp)
-  set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set_source_files_properties(csrc/bindings.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  target_compile_options(_C PRIVATE -O1)
-  # Plain paths, because find_package(Torch) needs a whole CUDA toolkit whenever torch has CUDA.
-  # No run path either: torch is imported first, and may not stay in this folder.
-  target_include_directories(_C SYSTEM PRIVATE
-    ${CGX_TORCH_DIR}/include ${CGX_TORCH_DIR}/include/torch/csrc/api/include ${CGX_PYTHON_INCLUDE})
-  target_link_directories(_C PRIVATE ${CGX_TORCH_DIR}/lib)
-  target_link_libraries(_C PRIVATE cgx_core torch_python torch_cpu c10)
-  set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 endif()

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -53,6 +54,19 @@ class BuildNative(build_ext):
             shutil.copy(Path(folder, "libcgx_core.a"), native / build["core_name"](ROOT))
             if target:
                 shutil.copy(Path(folder, "_C.so"), native / build["module_name"](ROOT, target))
+        if target and target.cuda:
+            self.build_cuda(build, native)
+
+    def build_cuda(self, build: dict[str, Any], native: Path) -> None:
+        toolkit = runpy.run_path(str(ROOT / "cgx_py" / "_nvcc.py"))
+        if nvcc := toolkit["find_nvcc"]():
+            try:
+                with tempfile.TemporaryDirectory() as folder:
+                    build["compile_cuda"](ROOT, Path(folder), nvcc, toolkit["architectures"](nvcc))
+                    shutil.copy(Path(folder, "libcgx_cuda.so"), native / build["cuda_name"](ROOT))
+            except (ImportError, ValueError) as error:
+                # A broken toolkit must not stop CPU users. The first CUDA tensor raises this again.
+                print(f"cgx_py: installing without CUDA kernels: {error}")
 
 
 # The extension is only declared, so that the wheel is marked as platform-specific.

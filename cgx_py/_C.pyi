@@ -1,12 +1,16 @@
 """The private native module; see csrc/bindings.cpp."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
 wire_version: int
+
+# Returns the address of a device's LaunchKernel.
+_KernelLoader = Callable[[torch.device], int]
 
 class Use(enum.Enum):
     hook = ...
@@ -88,6 +92,7 @@ class LocalPass:
         rank: int,
         world: int,
         owner: int,
+        load_kernels: _KernelLoader,
         threads: int = ...,
         isa: str = ...,
     ) -> None: ...
@@ -116,20 +121,36 @@ class Meter:
 
 class Engine:
     scratch_bytes: int
-    def __init__(self, gloo: c10d.Backend, settings: Settings, threads: int, /) -> None: ...
-    def plan(self, spans: Sequence[Span], like: torch.Tensor, /) -> Plan: ...
+    @staticmethod
+    def over_gloo(
+        gloo: c10d.Backend, settings: Settings, load: _KernelLoader, threads: int, /
+    ) -> Engine: ...
+    @staticmethod
+    def over_nccl(nccl: c10d.Backend, settings: Settings, load: _KernelLoader, /) -> Engine: ...
+    def plan(self, spans: Sequence[Span], dtype: torch.dtype, /) -> Plan: ...
     def run_plan(
         self, tensor: torch.Tensor, plan: Plan, divisor: int, round: int, meter: Meter, /
     ) -> c10d.Work: ...
     def all_reduce(
         self, tensor: torch.Tensor, settings: Settings, average: bool, /
     ) -> c10d.Work: ...
+    def set_timeout(self, timeout: timedelta, /) -> None: ...
     @staticmethod
     def abort_all() -> None: ...
 
+class Route:
+    def __init__(self, backend: c10d.Backend, engine: Engine, /) -> None: ...
+
 class Backend(c10d.Backend):
-    engine: Engine
-    def __init__(self, gloo: c10d.Backend, engine: Engine, settings: Settings, /) -> None: ...
+    def __init__(
+        self,
+        gloo: Route,
+        nccl: Route | None,
+        settings: Settings,
+        splitter: Callable[[c10d.Store, list[int], c10d.Backend.Options], Backend],
+        /,
+    ) -> None: ...
+    def engine(self, device: torch.device, /) -> Engine: ...
     def leave_compression_to_hooks(self) -> None: ...
 
 def is_compressible(tensor: torch.Tensor, /) -> bool: ...

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from . import _C, _demo, _info
+from . import _C, _cuda, _demo, _info
 from ._build import BuildError
 from ._loader import ensure_built
 from ._settings import read
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--bits", help="1 to 8; default: the hook's")
     demo.add_argument("--codec", help="hadamard or maxmin; default: the hook's")
     commands.add_parser("info", help="show the build, the instruction set and the settings")
-    build = commands.add_parser("build", help="build the native module for this torch, if needed")
+    build = commands.add_parser("build", help="build what this torch and its GPUs need")
     build.add_argument("--force", action="store_true", help="build it again from all its sources")
     return parser
 
@@ -46,6 +46,8 @@ def main() -> None:
             print(f"\n{_info.report()}")
         else:
             print(ensure_built(force=args.force))
+            if _cuda.is_wanted():
+                print(_cuda.ensure_built(force=args.force))
     except (ValueError, BuildError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,26 +1,94 @@
 """Registers the backend "cgx" with torch.distributed."""
 
+import copy
+import dataclasses
+import functools
+from datetime import timedelta
+from typing import Any
+
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from . import _C
-from ._engines import make_engine
+from ._cuda import can_use_nccl, load_kernels
+from ._engines import make_gloo_engine
 from ._rendezvous import fresh_store
 from ._settings import read
 
 
-def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
-    if options is not None:
-        raise ValueError(f'the "cgx" backend takes no pg_options, and got {options!r}: remove them')
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    name: Any
+    rank: int
+    size: int
+    global_ranks: list[int]  # empty for the default group
+    timeout: timedelta
+
+
+def _is_nccl_options(options: object) -> bool:
+    return can_use_nccl() and isinstance(options, dist.ProcessGroupNCCL.Options)
+
+
+def _make_nccl(store: dist.Store, group: _Group, given: Any, settings: _C.Settings) -> _C.Route:
+    """It connects at its first call, as on a stock NCCL group."""
+    options = copy.deepcopy(given) if _is_nccl_options(given) else dist.ProcessGroupNCCL.Options()
+    options._timeout = group.timeout
+    options.global_ranks_in_group = group.global_ranks
+    options.group_name = group.name
+    nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), group.rank, group.size, options)
+    return _C.Route(nccl, _C.Engine.over_nccl(nccl, settings, load_kernels))
+
+
+def _make(store: dist.Store, group: _Group, options: object) -> _C.Backend:
     settings = read(_C.Use.backend, {})
-    rank, size, timeout = group.group_rank, group.group_size, group.timeout
-    store = fresh_store(group.store, rank, size, timeout)
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("exact", store), rank, size, timeout)
-    gloo.options.global_ranks_in_group = group.global_ranks_in_group
-    gloo.options.group_name = dist.distributed_c10d.GroupName(group.group_id)
-    return _C.Backend(gloo, make_engine(store, rank, size, timeout, settings), settings)
+    place = (group.rank, group.size, group.timeout)
+    store = fresh_store(store, *place)
+    gloo = dist.ProcessGroupGloo(dist.PrefixStore("exact", store), *place)
+    gloo.options.global_ranks_in_group = group.global_ranks
+    gloo.options.group_name = group.name
+    return _C.Backend(
+        _C.Route(gloo, make_gloo_engine(store, *place, settings)),
+        _make_nccl(store, group, options, settings) if can_use_nccl() else None,
+        settings,
+        functools.partial(_split, group),
+    )
+
+
+def _split(parent: _Group, store: dist.Store, ranks: list[int], options: Any) -> _C.Backend:
+    members = [parent.global_ranks[rank] for rank in ranks] if parent.global_ranks else ranks
+    group = _Group(
+        options.group_name, ranks.index(parent.rank), len(ranks), members, options._timeout
+    )
+    return _make(dist.PrefixStore(f"split from {ranks[0]}", store), group, options)
+
+
+def _create(given: _DistributedBackendOptions, options: object) -> _C.Backend:
+    if options is not None and not _is_nccl_options(options):
+        raise ValueError(
+            f'the "cgx" backend takes no pg_options but NCCL\'s, and got {options!r}: remove them'
+        )
+    _keep_new_groups_from_splitting_cgx()
+    ranks = given.global_ranks_in_group
+    group = _Group(given.group_id, given.group_rank, given.group_size, ranks, given.timeout)
+    return _make(given.store, group, options)
+
+
+@functools.cache
+def _keep_new_groups_from_splitting_cgx() -> None:
+    """With device_id=, torch takes any default backend that can split for a ProcessGroupNCCL.
+
+    DeviceMesh needs "cgx" to split, but new_group(backend="nccl") would then fail on its type, and
+    torch offers no way to ask for the one without the other.
+    """
+    find_source = dist.distributed_c10d._get_split_source
+
+    def find_stock_source(group: dist.ProcessGroup) -> Any:
+        source = find_source(group)
+        return None if isinstance(source, _C.Backend) else source
+
+    dist.distributed_c10d._get_split_source = find_stock_source  # type: ignore[assignment]
 
 
 def register_backend() -> None:
     """Also torch's entry point, with which 2.14 and later find "cgx" without an import."""
-    dist.Backend.register_backend("cgx", _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend("cgx", _create, extended_api=True, devices=["cpu", "cuda"])

@@ -4,8 +4,10 @@ A binary's name holds a hash of all that it depends on, so a mismatched one is n
 setup.py runs this file on its own: it must import nothing else from the package.
 """
 
+import contextlib
 import dataclasses
 import hashlib
+import importlib
 import json
 import os
 import platform
@@ -30,6 +32,7 @@ class Torch:
 
     version: str
     commit: str
+    cuda: str | None
     config: str
     cxx11_abi: bool
     python_abi: str
@@ -55,7 +58,8 @@ class Torch:
         return cls(
             version=str(torch.__version__),
             commit=torch.version.git_version,
-            config=f"cuda {torch.version.cuda} hip {torch.version.hip} debug {torch.version.debug}",
+            cuda=torch.version.cuda,
+            config=f"hip {torch.version.hip} debug {torch.version.debug}",
             cxx11_abi=bool(torch.compiled_with_cxx11_abi()),
             python_abi=sysconfig.get_config_var("SOABI"),
             folder=str(Path(torch.__file__).parent),
@@ -64,7 +68,9 @@ class Torch:
 
 
 def source_files(root: Path) -> list[Path]:
-    sources = (path for path in (root / "csrc").rglob("*") if path.suffix in (".h", ".cpp"))
+    sources = (
+        path for path in (root / "csrc").rglob("*") if path.suffix in (".h", ".cpp", ".cuh", ".cu")
+    )
     return [root / "CMakeLists.txt", *sorted(sources)]
 
 
@@ -79,14 +85,28 @@ def core_name(root: Path) -> str:
     return f"libcgx_core-{_digest(root)}.a"
 
 
+def cuda_name(root: Path) -> str:
+    return f"libcgx_cuda-{_digest(root)}.so"
+
+
 def module_name(root: Path, torch: Torch) -> str:
-    facts = (torch.version, torch.commit, torch.config, torch.cxx11_abi, torch.python_abi)
+    facts = (
+        torch.version,
+        torch.commit,
+        torch.cuda,
+        torch.config,
+        torch.cxx11_abi,
+        torch.python_abi,
+    )
     return f"_C-torch{torch.version}-{_digest(root, *facts)}.so"
 
 
 def find_tool(name: str) -> str:
     # This environment's scripts are not on PATH unless it was activated.
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    with contextlib.suppress(ImportError, AttributeError):  # pip install --user or --target
+        package = importlib.import_module(name)
+        folders.append(package.CMAKE_BIN_DIR if name == "cmake" else package.BIN_DIR)
     found = shutil.which(name, path=os.pathsep.join(folders))
     if found is None:
         raise BuildError(
@@ -95,28 +115,48 @@ def find_tool(name: str) -> str:
     return found
 
 
-def _run(command: Sequence[str]) -> None:
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if result.returncode != 0:
-        raise BuildError(
-            f"{' '.join(command)}\n{result.stdout[-8000:]}\n"
-            "cgx_py could not build its native code; the compiler's output is above. It needs "
-            "GCC 11 or Clang 14 or newer (CXX chooses one) and Python's headers. On Debian or "
-            "Ubuntu: apt install g++ python3-dev. Then run: python -m cgx_py build"
+def _cmake(root: Path, folder: Path, target: str, options: dict[str, str], needs: str) -> None:
+    cmake = find_tool("cmake")
+    options = {**options, "CMAKE_MAKE_PROGRAM": find_tool("ninja")}
+    flags = [f"-D{name}={value}" for name, value in options.items()]
+    for command in (
+        [cmake, "-G", "Ninja", "-S", str(root), "-B", str(folder), *flags],
+        [cmake, "--build", str(folder), "--target", target],
+    ):
+        result = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
+        if result.returncode != 0:
+            raise BuildError(
+                f"{' '.join(command)}\n{result.stdout[-8000:]}\n"
+                f"cgx_py could not build its native code; the compiler's output is above. It needs "
+                f"{needs}. Then run: python -m cgx_py build"
+            )
 
 
 def compile_native(root: Path, folder: Path, torch: Torch | None, core: Path | None = None) -> None:
     """Leaves libcgx_core.a in `folder`, unless `core` supplies it, and _C.so if given a torch."""
-    options = {"CMAKE_MAKE_PROGRAM": find_tool("ninja"), "CGX_PREBUILT_CORE": str(core or "")}
+    options = {"CGX_PREBUILT_CORE": str(core or "")}
     if torch:
         options["CGX_TORCH_DIR"] = torch.folder
         options["CGX_PYTHON_INCLUDE"] = torch.python_include
         options["CGX_CXX11_ABI"] = str(int(torch.cxx11_abi))
-    cmake = find_tool("cmake")
-    flags = [f"-D{name}={value}" for name, value in options.items()]
-    _run([cmake, "-G", "Ninja", "-S", str(root), "-B", str(folder), *flags])
-    _run([cmake, "--build", str(folder)])
+    needs = (
+        "GCC 11 or Clang 14 or newer (CXX chooses one) and Python's headers. "
+        "On Debian or Ubuntu: apt install g++ python3-dev"
+    )
+    _cmake(root, folder, "all", options, needs)
+
+
+def compile_cuda(root: Path, folder: Path, nvcc: str, architectures: Sequence[str]) -> None:
+    """Leaves libcgx_cuda.so in `folder`."""
+    options = {
+        "CGX_CUDA": "ON",
+        "CMAKE_CUDA_COMPILER": nvcc,
+        "CMAKE_CUDA_ARCHITECTURES": ";".join(architectures),
+    }
+    needs = "nvcc 12 or newer, and a host compiler that it accepts (CUDAHOSTCXX chooses one)"
+    _cmake(root, folder, "cgx_cuda", options, needs)
 
 
 if __name__ == "__main__":

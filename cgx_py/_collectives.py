@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from . import _C
+from ._cuda import can_use_nccl
 from ._engines import engine_for, resolve_group, timeout_of
 from ._settings import parse
 
@@ -42,7 +43,7 @@ def all_reduce(
             f"cannot compress {_describe(tensor)}: expected a plain, dense tensor of float32, "
             "float16 or bfloat16; use torch.distributed.all_reduce"
         )
-    work = engine_for(resolve_group(group)).all_reduce(tensor, settings, average)
+    work = engine_for(resolve_group(group), tensor.device, settings).all_reduce(tensor, settings, average)
     if async_op:
         return work
     work.wait()
@@ -68,10 +69,20 @@ def exact() -> Iterator[None]:
         scope.leave()
 
 
+def _side_backend() -> str:
+    chosen = parse(_C.Use.call, {})["CGX_SIDE_GROUP_BACKEND"].text
+    if chosen == "nccl" and not can_use_nccl():
+        raise ValueError("CGX_SIDE_GROUP_BACKEND=nccl needs a GPU and a torch with NCCL: unset it")
+    return chosen or ("cpu:gloo,cuda:nccl" if can_use_nccl() else "gloo")
+
+
 def side_group() -> dist.ProcessGroup:
-    """A stock group of all ranks, which never compresses. The first call is collective."""
+    """A stock group of all ranks, which never compresses. The first call is collective.
+
+    It is NCCL for CUDA tensors and gloo for CPU tensors, unless CGX_SIDE_GROUP_BACKEND names one.
+    """
     world = resolve_group(None)
     if _side_groups.get(world) not in dist.distributed_c10d._world.pg_map:
         # Without a backend, new_group() would inherit "cgx".
-        _side_groups[world] = dist.new_group(backend="gloo", timeout=timeout_of(world))
+        _side_groups[world] = dist.new_group(backend=_side_backend(), timeout=timeout_of(world))
     return _side_groups[world]

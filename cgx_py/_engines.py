@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 
 from . import _C
+from ._cuda import load_kernels
 from ._rendezvous import fresh_store
-from ._settings import logger, read
+from ._settings import apply, logger
 
 # More threads than this gain nothing, because memory bandwidth is the limit by then.
 _MOST_THREADS = 4
 
-_of_stock_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Engine]
+# By group, then by the name of its backend.
+_of_stock_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _C.Engine]]
 _of_stock_groups = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +30,7 @@ def coding_threads(world: int) -> int:
     return max(1, min(min(allowed, cores // ranks_on_host) // 2, _MOST_THREADS))
 
 
-def make_engine(
+def make_gloo_engine(
     store: dist.Store, rank: int, size: int, timeout: timedelta, settings: _C.Settings
 ) -> _C.Engine:
     """Collective. `store` must be fresh."""
@@ -38,7 +40,7 @@ def make_engine(
     logger.info(
         "rank %d of %d: %s kernels, %d threads", rank, size, _C.supported_isas()[0], threads
     )
-    return _C.Engine(gloo, settings, threads)
+    return _C.Engine.over_gloo(gloo, settings, load_kernels, threads)
 
 
 def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -55,10 +57,15 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
+def _backend_for(
+    group: dist.ProcessGroup, device: torch.device
+) -> torch._C._distributed_c10d.Backend:
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+
+
 def _backends(group: dist.ProcessGroup) -> list[torch._C._distributed_c10d.Backend]:
-    backends = [group._get_backend(device) for device in group._device_types]
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
-    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+    return [_backend_for(group, device) for device in group._device_types]
 
 
 def cgx_backend(group: dist.ProcessGroup) -> _C.Backend | None:
@@ -73,20 +80,47 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return dist.default_pg_timeout
 
 
-def engine_for(group: dist.ProcessGroup) -> _C.Engine:
-    """On a stock group the first call is collective, and returns once all ranks have connected."""
-    if group not in dist.distributed_c10d._world.pg_map:
+def _check_usable(group: dist.ProcessGroup, device: torch.device) -> None:
+    world = dist.distributed_c10d._world
+    if group not in world.pg_map:
         raise RuntimeError(
             "cgx: this process group was destroyed; make a new one, and a new CGXState for it"
         )
-    if backend := cgx_backend(group):
-        return backend.engine
-    if group not in _of_stock_groups:
-        settings = read(_C.Use.call, {})
-        rank, size, timeout = group.rank(), group.size(), timeout_of(group)
-        store = fresh_store(group.get_group_store(), rank, size, timeout)
-        _of_stock_groups[group] = make_engine(store, rank, size, timeout, settings)
-    return _of_stock_groups[group]
+    if group in world.pg_coalesce_state:
+        raise RuntimeError("cgx: a compressed call cannot be coalesced; move it out of the batch")
+    served = sorted(each.type for each in group._device_types)
+    if device.type not in served:
+        raise ValueError(
+            f"cgx: this group carries {' and '.join(served)} tensors, and got a tensor on {device}: "
+            "move the tensor, or use a group with a backend for it"
+        )
+
+
+def _connect(
+    group: dist.ProcessGroup, backend: torch._C._distributed_c10d.Backend, settings: _C.Settings
+) -> _C.Engine:
+    apply(settings)
+    if backend.name() == "nccl":
+        return _C.Engine.over_nccl(backend, settings, load_kernels)
+    if isinstance(backend, dist.ProcessGroupGloo):
+        # A dead peer fails this at once. In the store it would only be late.
+        backend.barrier().wait()
+    place = (group.rank(), group.size(), timeout_of(group))
+    return make_gloo_engine(fresh_store(group.get_group_store(), *place), *place, settings)
+
+
+def engine_for(group: dist.ProcessGroup, device: torch.device, settings: _C.Settings) -> _C.Engine:
+    """A stock gloo group's first call is collective. Its `settings` give the scratch cap."""
+    _check_usable(group, device)
+    backend = _backend_for(group, device)
+    if isinstance(backend, _C.Backend):
+        return backend.engine(device)
+    engines = _of_stock_groups.setdefault(group, {})
+    if backend.name() not in engines:
+        engines[backend.name()] = _connect(group, backend, settings)
+    engine = engines[backend.name()]
+    engine.set_timeout(timeout_of(group))  # a stock group does not tell when it changes
+    return engine
 
 
 # A background thread that takes the GIL while Python shuts down crashes the process.

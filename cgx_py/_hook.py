@@ -29,12 +29,13 @@ class CGXState:
     """The state of `cgx_hook`. A process can have any number, and models can share one.
 
     Args:
-        process_group: the group that DDP uses; None is the default group. It is looked up at the
-            first step if it does not exist yet. On a "cgx" group, plain `all_reduce` calls are
-            exact once a state is bound to it.
+        process_group: the group that DDP uses. None is that of a DDP `model`, or else the default
+            group, which need not exist until the first step. On a "cgx" group, plain `all_reduce`
+            calls are exact once a state is bound to it.
         layer_min_size: parameters with fewer values stay exact, as do all 1-D parameters.
         compression_params: any of `bits`, `codec`, `bucket_size`, `stochastic` and `seed`, the same
-            on every rank. They beat the `CGX_*` variables, which are read now.
+            on every rank. They beat the `CGX_*` variables, which are read now; only the
+            scratch cap is the group's own.
         model: names the parameters in `stats()`, and makes results independent of DDP's options.
     """
 
@@ -54,7 +55,11 @@ class CGXState:
             raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
         self._layer_min_size = _check_size(layer_min_size)
         self._settings = read(_C.Use.hook, compression_params or {})
-        self._layers = Layers(model.module if isinstance(model, DistributedDataParallel) else model)
+        if isinstance(model, DistributedDataParallel):
+            if process_group not in (None, model.process_group):
+                raise ValueError("process_group is not the group that `model` uses: leave it out")
+            process_group, model = model.process_group, model.module
+        self._layers = Layers(model)
         self._plans: dict[tuple[object, ...], _CachedPlan] = {}
         self._meter = _C.Meter()
         self._calls = self._bytes_sent = self._bytes_uncompressed = 0
@@ -103,7 +108,7 @@ class CGXState:
             spans.append(
                 _C.Span(layer.length, layer.row_width, layer.coding, seed, layer.number, use)
             )
-        plan = engine.plan(spans, buffer)
+        plan = engine.plan(spans, buffer.dtype)
         for layer, size in zip(layers, plan.span_bytes, strict=True):
             layer.wire_bits = 8 * size / max(layer.length, 1)
         logger.debug(
@@ -118,7 +123,7 @@ class CGXState:
         layers = [self._layers[parameter] for parameter in bucket.parameters()]
         work: dist.Work
         if _C.is_compressible(buffer) and not _C.ExactScope.active():
-            engine = engine_for(group)
+            engine = engine_for(group, buffer.device, self._settings)
             plan = self._plan(engine, layers, buffer)
             work = engine.run_plan(buffer, plan, size, layers[0].uses, self._meter)
             sent, uncompressed = plan.bytes_sent, plan.bytes_uncompressed

@@ -4,7 +4,7 @@ import platform
 
 import torch
 
-from . import _C, __version__
+from . import _C, __version__, _cuda
 from ._settings import read
 
 
@@ -16,6 +16,7 @@ def describe_build() -> dict[str, str]:
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "module": _C.__file__,
         "CPU kernels": best + (f" (also runs {', '.join(others)})" if others else ""),
+        "CUDA kernels": _cuda.describe(),
     }
 
 

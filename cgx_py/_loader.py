@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -27,53 +28,63 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "cgx_py"
 
 
-def _find_shipped(name: str) -> Path | None:
-    # From a checkout's root, its cgx_py/ shadows the installed package, whose binaries may fit.
-    packages = [_PACKAGE, *(Path(entry, "cgx_py") for entry in sys.path)]
-    paths = (package / _SHIPPED / name for package in packages)
-    return next((path for path in paths if os.path.isfile(path)), None)
-
-
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"cgx_py: {message}", file=sys.stderr, flush=True)
 
 
-def _build(target: Path, torch: Torch, core: Path | None) -> None:
-    _say(f"building the native module for torch {torch.version}; this takes about a minute, once")
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix="build-") as folder:
-        compile_native(source_root(), Path(folder), torch, core)
-        os.replace(Path(folder, "_C.so"), target)
-    _say(f"built {target} in {time.monotonic() - start:.0f} s")
+def find_built(name: str) -> Path | None:
+    # From a checkout's root, its cgx_py/ shadows the installed package, whose binaries may fit.
+    packages = [_PACKAGE, *(Path(entry, "cgx_py") for entry in sys.path)]
+    folders = [cache_folder(), *(package / _SHIPPED for package in packages)]
+    return next((folder / name for folder in folders if os.path.isfile(folder / name)), None)
 
 
-def ensure_built(force: bool = False) -> Path:
-    """Returns the module's path. Of several ranks that call this at once, one builds."""
-    torch = Torch.installed()
-    name = module_name(source_root(), torch)
-    cached = cache_folder() / name
-    if not force and (found := cached if os.path.isfile(cached) else _find_shipped(name)):
-        return found
+def _version_of(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if os.path.isfile(path) else None
+
+
+def build_into_cache(name: str, what: str, build: Callable[[Path], Path]) -> Path:
+    """Caches the file that `build(folder)` returns. Of ranks that call this at once, one builds."""
+    target = cache_folder() / name
+    rejected = _version_of(target)
     try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        lock = cached.with_suffix(".lock").open("w")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = target.with_suffix(".lock").open("w")
     except OSError as error:
         raise BuildError(
-            f"cgx_py must build its native module for torch {torch.version}, and cannot write to "
-            f"{cached.parent} ({error.strerror}): set TORCH_EXTENSIONS_DIR to a writable folder"
+            f"cgx_py must build {what}, and cannot write to {target.parent} ({error.strerror}): "
+            "set TORCH_EXTENSIONS_DIR to a writable folder"
         ) from error
     with lock:
         # The system releases this lock when its holder dies, so a killed build blocks nobody.
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            _say("waiting for another process to build the native module")
+            say(f"waiting for another process to build {what}")
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError:
             pass  # no locks on this file system; parallel builds are wasteful but safe
-        if force or not cached.is_file():
-            _build(cached, torch, None if force else _find_shipped(core_name(source_root())))
-    return cached
+        if _version_of(target) in (rejected, None):
+            say(f"building {what}; this takes about a minute, once")
+            start = time.monotonic()
+            with tempfile.TemporaryDirectory(dir=target.parent, prefix="build-") as folder:
+                os.replace(build(Path(folder)), target)
+            say(f"built {target} in {time.monotonic() - start:.0f} s")
+    return target
+
+
+def ensure_built(force: bool = False) -> Path:
+    """Returns the module's path."""
+    root, torch = source_root(), Torch.installed()
+    name = module_name(root, torch)
+    if not force and (found := find_built(name)):
+        return found
+
+    def build(folder: Path) -> Path:
+        compile_native(root, folder, torch, None if force else find_built(core_name(root)))
+        return folder / "_C.so"
+
+    return build_into_cache(name, f"the native module for torch {torch.version}", build)
 
 
 def _import(path: Path) -> ModuleType:
@@ -90,5 +101,5 @@ def load() -> ModuleType:
     try:
         return _import(path)
     except ImportError as error:
-        _say(f"{path} does not load here ({error})")  # damaged, or built on a newer system
+        say(f"{path} does not load here ({error})")  # damaged, or built on a newer system
         return _import(ensure_built(force=True))

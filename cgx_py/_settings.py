@@ -65,11 +65,16 @@ def parse(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
     return _C.Settings(use, texts)
 
 
-def read(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
-    """Like `parse`, for a new group or state: it also warns and sets the log level."""
-    settings = parse(use, arguments)
+def apply(settings: _C.Settings) -> None:
+    """Sets the log level, and warns about variables without effect."""
     _apply_log_level(settings)
     _warn_about_variables(settings)
+
+
+def read(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
+    """`parse` and `apply`, for a new group or state."""
+    settings = parse(use, arguments)
+    apply(settings)
     if (
         use == _C.Use.hook
         and settings["CGX_COMPRESSION_CODEC"].source == _C.Source.default

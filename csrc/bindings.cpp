@@ -1,5 +1,6 @@
 // The private module cgx_py._C.
 #include <pybind11/chrono.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
@@ -8,6 +9,7 @@
 #include "backend/exact_scope.h"
 #include "backend/host_lane.h"
 #include "backend/local_pass.h"
+#include "backend/stream_lane.h"
 #include "codec/cpu/cpu_coder.h"
 #include "settings/parse.h"
 
@@ -17,6 +19,15 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python passes a device's LaunchKernel by its address.
+using AddressLoader = std::function<uintptr_t(c10::Device)>;
+
+KernelLoader to_loader(AddressLoader load) {
+  return [load = std::move(load)](c10::Device device) {
+    return reinterpret_cast<LaunchKernel*>(load(device));
+  };
+}
 
 void bind_settings(py::module_& m) {
   using namespace settings;
@@ -80,8 +91,14 @@ void bind_codec(py::module_& m) {
       "coding"_a, "seed"_a = 0, "number"_a = 0, "uses"_a = 0);
 
   py::class_<LocalPass>(m, "LocalPass")
-      .def(py::init<const Span&, const at::Tensor&, int, int, int, int, const std::string&>(),
-           "span"_a, "like"_a, "rank"_a, "world"_a, "owner"_a, "threads"_a = 1,
+      .def(py::init([](const Span& span, const at::Tensor& like, int rank, int world, int owner,
+                       const AddressLoader& load, int threads, const std::string& isa) {
+             std::unique_ptr<Coder> coder = std::make_unique<cpu::CpuCoder>(threads, isa);
+             if (!like.is_cpu())
+               coder = std::make_unique<DeviceCoder>(like.device(), to_loader(load)(like.device()));
+             return LocalPass(span, like, rank, world, owner, std::move(coder));
+           }),
+           "span"_a, "like"_a, "rank"_a, "world"_a, "owner"_a, "load_kernels"_a, "threads"_a = 1,
            "isa"_a = cpu::supported_isas().front())
       .def_property_readonly("slot_bytes", &LocalPass::slot_bytes)
       .def("run", &LocalPass::run, "which"_a, "data"_a, "inbox"_a, "outbox"_a, "divisor"_a = 1,
@@ -110,26 +127,38 @@ void bind_engine(py::module_& m) {
   // Destructors join threads that may be waiting for the GIL.
   py::class_<Engine, std::shared_ptr<Engine>>(m, "Engine",
                                               py::release_gil_before_calling_cpp_dtor())
-      .def(
-          py::init([](const Backend::Inner& gloo, const settings::Settings& settings, int threads) {
-            return Engine::make(gloo->getRank(), gloo->getSize(),
-                                settings.number(settings::kFusionBufferMb) << 20,
-                                make_host_lane(gloo, threads));
-          }))
+      .def_static("over_gloo",
+                  [](const Backend::Inner& gloo, const settings::Settings& settings,
+                     AddressLoader load, int threads) {
+                    return Engine::make(*gloo, settings,
+                                        make_host_lane(gloo, threads, to_loader(std::move(load))));
+                  })
+      .def_static(
+          "over_nccl",
+          [](const Backend::Inner& nccl, const settings::Settings& settings, AddressLoader load) {
+            return Engine::make(*nccl, settings,
+                                make_stream_lane(nccl, to_loader(std::move(load))));
+          })
       .def("plan", &Engine::plan)
       .def("run_plan", &Engine::run_plan, WithoutGil())
-      .def("all_reduce", &Engine::all_reduce, WithoutGil())
+      .def("all_reduce", &Engine::all_reduce, "tensor"_a, "settings"_a, "average"_a,
+           "timeout"_a = kNoTimeout, WithoutGil())
+      .def("set_timeout", &Engine::set_timeout, WithoutGil())
       .def_property_readonly("scratch_bytes", &Engine::scratch_bytes)
       .def_static("abort_all", &Engine::abort_all, WithoutGil());
+
+  py::class_<Backend::Route>(m, "Route", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init<Backend::Inner, std::shared_ptr<Engine>>());
 
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<Backend, c10::intrusive_ptr<Backend>>(m, "Backend", base,
                                                    py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](Backend::Inner gloo, std::shared_ptr<Engine> engine,
-                       const settings::Settings& settings) {
-        return c10::make_intrusive<Backend>(std::move(gloo), std::move(engine), settings);
+      .def(py::init([](Backend::Route gloo, std::optional<Backend::Route> nccl,
+                       const settings::Settings& settings, Backend::Splitter splitter) {
+        return c10::make_intrusive<Backend>(std::move(gloo), std::move(nccl), settings,
+                                            std::move(splitter));
       }))
-      .def_property_readonly("engine", &Backend::engine)
+      .def("engine", &Backend::engine)
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("leave_compression_to_hooks", &Backend::leave_compression_to_hooks);
 }

@@ -1,6 +1,8 @@
 #include "backend/backend.h"
 
+#include "backend/device_context.h"
 #include "backend/exact_scope.h"
+#include "backend/joint_work.h"
 #include "backend/staging.h"
 
 namespace cgx {
@@ -8,23 +10,48 @@ namespace cgx {
 using Base = c10d::Backend;
 using WorkPtr = Backend::WorkPtr;
 
-Backend::Backend(Inner gloo, std::shared_ptr<Engine> engine, settings::Settings settings)
-    : Base(gloo->getRank(), gloo->getSize()),
+// torch.distributed passes a complex tensor as a real view of it.
+static bool is_complex_in_disguise(const at::Tensor& tensor) {
+  return tensor.is_view() && tensor._base().is_complex();
+}
+
+Backend::Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings,
+                 Splitter splitter)
+    : Base(gloo.backend->getRank(), gloo.backend->getSize()),
       gloo_(std::move(gloo)),
-      engine_(std::move(engine)),
-      settings_(std::move(settings)) {}
+      nccl_(std::move(nccl)),
+      settings_(std::move(settings)),
+      splitter_(std::move(splitter)) {}
 
-Base& Backend::inner(const at::Tensor&) const { return *gloo_; }
+std::vector<const Backend::Route*> Backend::routes() const {
+  return nccl_ ? std::vector{&gloo_, &*nccl_} : std::vector{&gloo_};
+}
 
-Base& Backend::inner(const Tensors& tensors) const {
-  return tensors.empty() ? *gloo_ : inner(tensors[0]);
+Base& Backend::inner(const at::Tensor& tensor) {
+  const Route& chosen = route(tensor.device());
+  if (&chosen != &gloo_) {
+    last_device_ = tensor.device();
+    if (coalescing_ && !std::exchange(coalescing_->on_nccl, true))
+      chosen.backend->startCoalescing();
+  }
+  return *chosen.backend;
+}
+
+Base& Backend::inner(const Tensors& tensors) {
+  return tensors.empty() ? *gloo_.backend : inner(tensors[0]);
+}
+
+WorkPtr Backend::issued(const Base& backend, WorkPtr work) {
+  if (coalescing_ && &backend == gloo_.backend.get()) coalescing_->on_gloo.push_back(work);
+  return work;
 }
 
 template <class Method, class... Rest>
 WorkPtr Backend::in_place(Method method, Tensors& tensors, Rest&&... rest) {
   Staging staging;
   Tensors staged = staging.output(tensors);
-  return staging.finish((inner(tensors).*method)(staged, rest...));
+  Base& backend = inner(tensors);
+  return issued(backend, staging.finish((backend.*method)(staged, rest...)));
 }
 
 template <class Method, class Outputs, class Inputs, class... Rest>
@@ -33,23 +60,25 @@ WorkPtr Backend::out_of_place(Base& backend, Method method, Outputs& outputs, In
   Staging staging;
   Outputs staged_outputs = staging.output(outputs);
   Inputs staged_inputs = staging.input(inputs);
-  return staging.finish((backend.*method)(staged_outputs, staged_inputs, rest...));
+  return issued(backend, staging.finish((backend.*method)(staged_outputs, staged_inputs, rest...)));
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   const bool average = opts.reduceOp == c10d::ReduceOp::AVG;
-  if (compress_ && (average || opts.reduceOp == c10d::ReduceOp::SUM) && tensors.size() == 1 &&
-      is_compressible(tensors[0]) && !ExactScope::active()) {
+  if (compress_ && !coalescing_ && (average || opts.reduceOp == c10d::ReduceOp::SUM) &&
+      tensors.size() == 1 && is_compressible(tensors[0]) && !is_complex_in_disguise(tensors[0]) &&
+      !ExactScope::active()) {
     const settings::Settings settings = settings_.refreshed();
     if (settings.coding(tensors[0].numel()).codec != Codec::kExact) {
-      return engine_->all_reduce(tensors[0], settings, average);
+      if (&route(tensors[0].device()) != &gloo_) last_device_ = tensors[0].device();
+      return engine(tensors[0].device())->all_reduce(tensors[0], settings, average, opts.timeout);
     }
   }
   return in_place(&Base::allreduce, tensors, opts);
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return inner(tensors).allreduce_sparse(tensors, opts);
+  return in_place(&Base::allreduce_sparse, tensors, opts);
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
@@ -116,8 +145,10 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                       input_splits, opts);
 }
 
-// gloo has no list form in torch 2.11, and later ones need equal sizes.
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
+  Base& backend = inner(inputs);
+  if (&backend != gloo_.backend.get()) return backend.alltoall(outputs, inputs, opts);
+  // gloo has no list form in torch 2.11, and later ones need equal sizes.
   TORCH_CHECK_VALUE(std::ssize(outputs) == size_ && std::ssize(inputs) == size_, "all_to_all got ",
                     inputs.size(), " inputs and ", outputs.size(),
                     " outputs: expected one of each for each of the ", size_, " ranks");
@@ -140,12 +171,14 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
   for (int rank = 0; rank < size_; ++rank) {
     staging.deliver(parts[rank].view(outputs[rank].sizes()), outputs[rank]);
   }
-  return staging.finish(gloo_->alltoall_base(output, input, output_splits, input_splits, opts));
+  return issued(backend, staging.finish(backend.alltoall_base(output, input, output_splits,
+                                                              input_splits, opts)));
 }
 
 WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
   Tensors staged = Staging().input(tensors);
-  return inner(tensors).send(staged, peer, tag);
+  Base& backend = inner(tensors);
+  return issued(backend, backend.send(staged, peer, tag));
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
@@ -156,45 +189,93 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
   return in_place(&Base::recvAnysource, tensors, tag);
 }
 
-// Like gloo's, it ends only after this rank's earlier calls.
+// opts.device does not get through torch's dispatcher. Without a named device NCCL would guess one.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
-  const WorkPtr compressed = engine_->pending();
-  WorkPtr barrier = gloo_->barrier(opts);
+  if (!nccl_ || (opts.device_ids.empty() && !getBoundDeviceId())) return barrier_over_gloo(opts);
+  if (const WorkPtr compressed = gloo_.engine->pending()) compressed->wait();
+  if (const WorkPtr compressed = nccl_->engine->pending()) compressed->synchronize();
+  return nccl_->backend->barrier(opts);
+}
+
+// It ends only after this rank's earlier calls, as gloo's does, and after all that the current
+// stream has been given, as NCCL's does.
+WorkPtr Backend::barrier_over_gloo(const c10d::BarrierOptions& opts) {
+  if (const c10::Device device = last_device_; !device.is_cpu()) {
+    if (const WorkPtr compressed = nccl_->engine->pending()) compressed->synchronize();
+    current_stream(device).synchronize();
+  }
+  const WorkPtr compressed = gloo_.engine->pending();
+  WorkPtr barrier = gloo_.backend->barrier(opts);
   if (!compressed) return barrier;
-  using Future = c10::ivalue::Future;
-  c10::List<c10::intrusive_ptr<Future>> both(c10::FutureType::create(c10::ListType::ofTensors()));
-  both.push_back(compressed->getFuture());
-  both.push_back(barrier->getFuture());
-  return c10d::Work::create_from_future(c10::collectAll(both)->then(
-      [](Future& done) {
-        done.value();  // throws either's error
-        return c10::IValue(Tensors());
-      },
-      c10::ListType::ofTensors()));
+  return c10::make_intrusive<JointWork>(c10d::OpType::BARRIER, std::vector{compressed, barrier});
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) {
-  gloo_->monitoredBarrier(opts, wait_all_ranks);
+  gloo_.backend->monitoredBarrier(opts, wait_all_ranks);
+}
+
+void Backend::startCoalescing() { coalescing_ = Coalescing(); }
+
+WorkPtr Backend::endCoalescing() {
+  Coalescing batch = std::exchange(coalescing_, std::nullopt).value_or(Coalescing());
+  if (batch.on_nccl) {
+    WorkPtr work = nccl_->backend->endCoalescing();
+    if (batch.on_gloo.empty()) return work;
+    if (work) batch.on_gloo.push_back(std::move(work));
+  }
+  return c10::make_intrusive<JointWork>(c10d::OpType::COALESCED, std::move(batch.on_gloo));
+}
+
+// The subgroup connects by itself rather than through ncclCommSplit, so other ranks take no part.
+Backend::Inner Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                              const std::vector<int>& ranks,
+                              const c10::intrusive_ptr<Options>& opts) {
+  if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
+  if (auto same = split_.lock(); same && split_store_.lock() == store) return same;
+  const c10::intrusive_ptr<Backend> child = splitter_(store, ranks, opts);
+  if (const auto device = getBoundDeviceId()) child->eagerConnectSingleDevice(*device);
+  split_store_ = store;
+  split_ = Inner(child);
+  return child;
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (!nccl_) return;
+  nccl_->backend->setBoundDeviceId(device);
+  nccl_->backend->eagerConnectSingleDevice(device);
+}
+
+uint64_t Backend::getSequenceNumberForGroup() {
+  uint64_t calls = 0;
+  for (const Route* each : routes()) calls += each->backend->getSequenceNumberForGroup();
+  return calls;
 }
 
 void Backend::setGroupUid(const std::string& uid) {
   Base::setGroupUid(uid);
-  gloo_->setGroupUid(uid);
+  for (const Route* each : routes()) each->backend->setGroupUid(uid);
 }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
-  gloo_->setTimeout(timeout);
-  engine_->set_timeout(timeout);
+  for (const Route* each : routes()) {
+    each->backend->setTimeout(timeout);
+    each->engine->set_timeout(timeout);
+  }
 }
 
 void Backend::shutdown() {
-  engine_->shutdown();
-  gloo_->shutdown();
+  last_device_ = c10::Device(c10::kCPU);
+  for (const Route* each : routes()) {
+    each->engine->shutdown();
+    each->backend->shutdown();
+  }
 }
 
 void Backend::abort() {
-  engine_->abort();
-  gloo_->abort();
+  for (const Route* each : routes()) {
+    each->engine->abort();
+    each->backend->abort();
+  }
 }
 
 }  // namespace cgx

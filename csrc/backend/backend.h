@@ -2,6 +2,7 @@
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "backend/engine.h"
 
@@ -14,9 +15,20 @@ class Backend final : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
-  Backend(Inner gloo, std::shared_ptr<Engine> engine, settings::Settings settings);
+  // A stock backend, and the engine for the same tensors.
+  struct Route {
+    Inner backend;
+    std::shared_ptr<Engine> engine;
+  };
 
-  const std::shared_ptr<Engine>& engine() const { return engine_; }
+  // Makes the backend of a subgroup, which this rank is in.
+  using Splitter = std::function<c10::intrusive_ptr<Backend>(
+      c10::intrusive_ptr<c10d::Store>, std::vector<int>, c10::intrusive_ptr<Options>)>;
+
+  // Without `nccl`, a device's tensors go over gloo too.
+  Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings, Splitter splitter);
+
+  const std::shared_ptr<Engine>& engine(c10::Device device) const { return route(device).engine; }
 
   // From now on a hook says what is a gradient, so plain all_reduce stays exact.
   void leave_compression_to_hooks() { compress_ = false; }
@@ -53,18 +65,41 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
+  bool supportsCoalescing() const override { return nccl_.has_value(); }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // With device_id=, torch connects eagerly and DeviceMesh splits groups instead of making them.
+  bool supportsSplitting() const override { return true; }
+  Inner split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+              const c10::intrusive_ptr<Options>& opts) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+
   const std::string getBackendName() const override { return "cgx"; }
-  c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    return routes().back()->backend->getBackendOptions();
+  }
   void setSequenceNumberForGroup() override {}  // the inner backends count from 0 on every rank
-  uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
+  uint64_t getSequenceNumberForGroup() override;
+  void waitForPendingWorks() override { routes().back()->backend->waitForPendingWorks(); }
+  c10d::ErrorType getError() override { return routes().back()->backend->getError(); }
   void setGroupUid(const std::string& uid) override;
   void setTimeout(std::chrono::milliseconds timeout) override;
   void shutdown() override;
   void abort() override;
 
  private:
-  c10d::Backend& inner(const at::Tensor& tensor) const;
-  c10d::Backend& inner(const Tensors& tensors) const;
+  const Route& route(c10::Device device) const {
+    return device.is_cpu() || !nccl_ ? gloo_ : *nccl_;
+  }
+  std::vector<const Route*> routes() const;
+
+  // The backend for a call that is about to be made.
+  c10d::Backend& inner(const at::Tensor& tensor);
+  c10d::Backend& inner(const Tensors& tensors);
+  // Passes on the work of a call that was made.
+  WorkPtr issued(const c10d::Backend& backend, WorkPtr work);
+  WorkPtr barrier_over_gloo(const c10d::BarrierOptions& opts);
 
   // Forward a call whose tensors are both input and output, or one with separate outputs.
   template <class Method, class... Rest>
@@ -73,10 +108,22 @@ class Backend final : public c10d::Backend {
   WorkPtr out_of_place(c10d::Backend& backend, Method method, Outputs& outputs, Inputs& inputs,
                        Rest&&... rest);
 
-  const Inner gloo_;
-  const std::shared_ptr<Engine> engine_;
+  // torch does not say for which device a coalesced batch is, so NCCL's starts at its first call.
+  struct Coalescing {
+    bool on_nccl = false;
+    std::vector<WorkPtr> on_gloo;
+  };
+
+  const Route gloo_;
+  const std::optional<Route> nccl_;
   const settings::Settings settings_;
+  const Splitter splitter_;
   std::atomic<bool> compress_ = true;
+  std::atomic<c10::Device> last_device_{c10::Device(c10::kCPU)};
+  std::optional<Coalescing> coalescing_;
+  // torch asks once per device type for the same subgroup.
+  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> split_{Inner()};
 };
 
 }  // namespace cgx

@@ -48,12 +48,14 @@ DType to_dtype(at::ScalarType type) {
   return *dtype;
 }
 
-Engine::Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> host)
-    : rank_(rank), world_(world), scratch_cap_(scratch_cap), host_(std::move(host)) {}
+Engine::Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> lane)
+    : rank_(rank), world_(world), scratch_cap_(scratch_cap), lane_(std::move(lane)) {}
 
-std::shared_ptr<Engine> Engine::make(int rank, int world, int64_t scratch_cap,
-                                     std::unique_ptr<Lane> host) {
-  std::shared_ptr<Engine> engine(new Engine(rank, world, scratch_cap, std::move(host)));
+std::shared_ptr<Engine> Engine::make(const c10d::Backend& group, const settings::Settings& settings,
+                                     std::unique_ptr<Lane> lane) {
+  const auto scratch_cap = static_cast<int64_t>(settings.number(settings::kFusionBufferMb) << 20);
+  std::shared_ptr<Engine> engine(
+      new Engine(group.getRank(), group.getSize(), scratch_cap, std::move(lane)));
   const std::lock_guard lock(registry().mutex);
   std::erase_if(registry().engines, [](const auto& old) { return old.expired(); });
   registry().engines.push_back(engine);
@@ -76,20 +78,21 @@ void Engine::abort_all() {
   }
 }
 
-Lane& Engine::lane_for(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_cpu(), "cgx cannot compress a tensor on ", tensor.device(),
-                    ": move it to the CPU");
-  return *host_;
-}
-
-std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, const at::Tensor& like) {
-  const Topology topology{rank_, world_, scratch_cap_, lane_for(like).message_bytes()};
-  return std::make_shared<Plan>(make_plan(spans, to_dtype(like.scalar_type()), topology));
+std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, at::ScalarType type) {
+  const Topology topology{rank_, world_, scratch_cap_, lane_->pipelining()};
+  return std::make_shared<Plan>(make_plan(spans, to_dtype(type), topology));
 }
 
 c10::intrusive_ptr<c10d::Work> Engine::run_plan(const at::Tensor& tensor,
                                                 std::shared_ptr<const Plan> plan, int divisor,
                                                 uint64_t round, std::shared_ptr<Meter> meter) {
+  return submit({tensor, std::move(plan), divisor, round, std::move(meter)});
+}
+
+c10::intrusive_ptr<c10d::Work> Engine::submit(Job job) {
+  const at::Tensor& tensor = job.tensor;
+  const Plan* plan = job.plan.get();
+  const int divisor = job.divisor;
   TORCH_CHECK_VALUE(is_compressible(tensor) && to_dtype(tensor.scalar_type()) == plan->dtype &&
                         tensor.numel() == plan->length,
                     "cgx: a plan for ", plan->length, " values does not fit ", tensor.numel(), " ",
@@ -99,17 +102,18 @@ c10::intrusive_ptr<c10d::Work> Engine::run_plan(const at::Tensor& tensor,
   TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                     "cgx cannot reduce in place a tensor whose elements share memory (shape ",
                     tensor.sizes(), ", strides ", tensor.strides(), "): clone() it first");
-  return lane_for(tensor).submit({tensor, std::move(plan), divisor, round, std::move(meter)});
+  return lane_->submit(std::move(job));
 }
 
 c10::intrusive_ptr<c10d::Work> Engine::all_reduce(const at::Tensor& tensor,
-                                                  const settings::Settings& settings,
-                                                  bool average) {
+                                                  const settings::Settings& settings, bool average,
+                                                  std::chrono::milliseconds timeout) {
   const Span span{.length = tensor.numel(),
                   .row_width = plain_row_width(tensor),
                   .coding = settings.coding(tensor.numel()),
                   .seed = settings.number(settings::kSeed)};
-  auto work = run_plan(tensor, plan({span}, tensor), average ? world_ : 1, unnamed_calls_, nullptr);
+  auto work = submit({tensor, plan({span}, tensor.scalar_type()), average ? world_ : 1,
+                      unnamed_calls_, nullptr, std::max(timeout, kNoTimeout)});
   ++unnamed_calls_;  // only now: a call that one rank refused must not put it out of step
   return work;
 }

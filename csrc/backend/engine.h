@@ -1,6 +1,8 @@
 // One process group's compressed all-reduce, shared by the backend, the hooks and plain calls.
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include "backend/lane.h"
 #include "settings/settings.h"
 
@@ -16,13 +18,15 @@ DType to_dtype(at::ScalarType type);
 // they were. Ranks must make the same calls in the same order.
 class Engine {
  public:
-  static std::shared_ptr<Engine> make(int rank, int world, int64_t scratch_cap,
-                                      std::unique_ptr<Lane> host);
+  // `group` gives the rank and the size, and `settings` the scratch cap.
+  static std::shared_ptr<Engine> make(const c10d::Backend& group,
+                                      const settings::Settings& settings,
+                                      std::unique_ptr<Lane> lane);
 
   // For the end of the process. Pending calls get a moment to finish first.
   static void abort_all();
 
-  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, const at::Tensor& like);
+  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, at::ScalarType type);
 
   c10::intrusive_ptr<c10d::Work> run_plan(const at::Tensor& tensor,
                                           std::shared_ptr<const Plan> plan, int divisor,
@@ -30,22 +34,24 @@ class Engine {
 
   // Treats the tensor as one layer, whose random bits come from a count of such calls.
   c10::intrusive_ptr<c10d::Work> all_reduce(const at::Tensor& tensor,
-                                            const settings::Settings& settings, bool average);
+                                            const settings::Settings& settings, bool average,
+                                            std::chrono::milliseconds timeout);
 
   // See Lane.
-  int64_t scratch_bytes() const { return host_->scratch_bytes(); }
-  c10::intrusive_ptr<c10d::Work> pending() { return host_->pending(); }
-  void set_timeout(std::chrono::milliseconds timeout) { host_->set_timeout(timeout); }
-  void shutdown() { host_->shutdown(); }
-  void abort() { host_->abort(); }
+  int64_t scratch_bytes() const { return lane_->scratch_bytes(); }
+  c10::intrusive_ptr<c10d::Work> pending() { return lane_->pending(); }
+  void set_timeout(std::chrono::milliseconds timeout) { lane_->set_timeout(timeout); }
+  void shutdown() { lane_->shutdown(); }
+  void abort() { lane_->abort(); }
 
  private:
-  Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> host);
-  Lane& lane_for(const at::Tensor& tensor);
+  Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> lane);
+
+  c10::intrusive_ptr<c10d::Work> submit(Job job);
 
   const int rank_, world_;
   const int64_t scratch_cap_;
-  std::unique_ptr<Lane> host_;
+  std::unique_ptr<Lane> lane_;
   std::atomic<uint64_t> unnamed_calls_ = 0;
 };
 

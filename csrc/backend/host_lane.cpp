@@ -1,11 +1,13 @@
 #include "backend/host_lane.h"
 
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 
 #include "backend/progress_queue.h"
 #include "codec/cpu/cpu_coder.h"
 #include "collective/sra.h"
 #include "transport/gloo_transport.h"
+#include "transport/mirror_transport.h"
 
 namespace cgx {
 namespace {
@@ -37,51 +39,68 @@ struct HostWorker {
   HostWorker(c10::intrusive_ptr<c10d::Backend> gloo, int threads)
       : transport(std::move(gloo)), coder(threads) {}
 
-  void run(const Job& job) {
+  // `device` is null for a CPU tensor.
+  void run(const Job& job, DeviceContext* device) {
     const auto start = Clock::now();
     const c10::InferenceMode no_autograd;
-    const Plan& plan = *job.plan;
-    if (scratch_bytes < plan.scratch_bytes()) resize_scratch(plan.scratch_bytes());
+    if (!scratch.defined() || scratch_bytes < job.plan->scratch_bytes())
+      resize_scratch(job.plan->scratch_bytes());
+    transport.limit_waits(job.timeout);
+    device ? run_on(*device, job) : run_on_cpu(job);
+    if (job.meter) job.meter->nanoseconds += nanoseconds_since(start);
+  }
+
+  void run_on_cpu(const Job& job) {
     const at::Tensor flat = job.tensor.contiguous();
+    const Call call{flat.data_ptr(), job.plan->runs.data(), scratch.data_ptr<uint8_t>(),
+                    job.divisor, job.round};
     TimedCoder timed(coder);
-    scatter_reduce_allgather(plan,
-                             {flat.data_ptr(), plan.runs.data(), scratch, job.divisor, job.round},
-                             timed, transport);
+    scatter_reduce_allgather(*job.plan, call, timed, transport);
     if (!flat.is_same(job.tensor)) job.tensor.copy_(flat);
-    if (job.meter) {
-      job.meter->nanoseconds += nanoseconds_since(start);
-      job.meter->coding_nanoseconds += timed.nanoseconds;
-    }
+    if (job.meter) job.meter->coding_nanoseconds += timed.nanoseconds;
+  }
+
+  void run_on(DeviceContext& device, const Job& job) {
+    const c10::StreamGuard on_side_stream(device.stream());
+    MirrorTransport mirror(transport, scratch, device.reserve(*job.plan));
+    device.run(job, mirror);
+    device.stream().synchronize();  // so that the work's waiters need no event
   }
 
   void resize_scratch(int64_t bytes) {
-    transport.use({});  // the old one goes first, or both together could exceed the cap
-    scratch_bytes = 0;
-    const at::Tensor tensor = at::empty({bytes}, at::kByte);
-    transport.use(tensor);
-    scratch = tensor.data_ptr<uint8_t>();
+    transport.use(scratch = at::Tensor());  // the old one goes first, or both could exceed the cap
+    transport.use(scratch = at::empty({bytes}, at::kByte));
     scratch_bytes = bytes;
   }
 
   GlooTransport transport;
   cpu::CpuCoder coder;
-  uint8_t* scratch = nullptr;
+  at::Tensor scratch;
   std::atomic<int64_t> scratch_bytes = 0;
 };
 
 class HostLane final : public Lane {
  public:
-  HostLane(int rank, std::shared_ptr<HostWorker> worker)
-      : worker_(worker), queue_(rank, [worker] { worker->transport.close(); }) {}
+  HostLane(int rank, std::shared_ptr<HostWorker> worker, KernelLoader loader)
+      : worker_(worker),
+        contexts_(std::move(loader)),
+        queue_(rank, [worker] { worker->transport.close(); }) {}
 
-  // Smaller ones cost too many system calls at 10 Gbit/s; larger ones fill the pipeline later.
-  int64_t message_bytes() const override { return 256 << 10; }
+  // Smaller messages cost too many system calls at 10 Gbit/s. And gloo sends only once it hears
+  // that the receive is posted, a notice that queues behind earlier data, so several must be open.
+  Pipelining pipelining() const override { return {.message_bytes = 256 << 10, .lag = 3}; }
   int64_t scratch_bytes() const override { return worker_->scratch_bytes; }
 
   c10::intrusive_ptr<c10d::Work> submit(Job job) override {
-    at::Tensor result = job.tensor;
-    return queue_.submit(std::move(result),
-                         [worker = worker_, job = std::move(job)] { worker->run(job); });
+    const at::Tensor result = job.tensor;
+    std::shared_ptr<DeviceContext> device;
+    if (!result.is_cpu()) {
+      device = contexts_.get(result.device());
+      job.ready = mark(current_stream(result.device()));
+    }
+    return queue_.submit(result, [worker = worker_, job = std::move(job), device] {
+      worker->run(job, device.get());
+    });
   }
 
   c10::intrusive_ptr<c10d::Work> pending() override { return queue_.pending(); }
@@ -95,6 +114,7 @@ class HostLane final : public Lane {
     std::call_once(released_, [&] {
       worker_->transport.close();
       worker_->resize_scratch(0);
+      contexts_.clear();
     });
   }
 
@@ -105,15 +125,18 @@ class HostLane final : public Lane {
 
  private:
   std::shared_ptr<HostWorker> worker_;
+  DeviceContexts contexts_;
   ProgressQueue queue_;
   std::once_flag released_;
 };
 
 }  // namespace
 
-std::unique_ptr<Lane> make_host_lane(c10::intrusive_ptr<c10d::Backend> gloo, int threads) {
+std::unique_ptr<Lane> make_host_lane(c10::intrusive_ptr<c10d::Backend> gloo, int threads,
+                                     KernelLoader loader) {
   const int rank = gloo->getRank();
-  return std::make_unique<HostLane>(rank, std::make_shared<HostWorker>(std::move(gloo), threads));
+  return std::make_unique<HostLane>(rank, std::make_shared<HostWorker>(std::move(gloo), threads),
+                                    std::move(loader));
 }
 
 }  // namespace cgx

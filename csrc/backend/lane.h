@@ -1,5 +1,7 @@
-// A lane runs a group's compressed calls for one kind of device, in the order of submission.
+// A lane runs a group's compressed calls over one stock backend, in the order of submission.
 #pragma once
+
+#include <c10/core/Event.h>
 
 #include <atomic>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -19,21 +21,33 @@ struct Job {
   std::shared_ptr<const Plan> plan;
   int divisor;
   uint64_t round;
-  std::shared_ptr<Meter> meter;  // may be null
+  std::shared_ptr<Meter> meter;                    // may be null
+  std::chrono::milliseconds timeout = kNoTimeout;  // of each wait on gloo, if not the group's
+  std::shared_ptr<c10::Event> ready = nullptr;     // for a device's tensor; the lane records it
 };
+
+constexpr const char* kDestroyed = "cgx: this process group was destroyed; make a new one";
+constexpr const char* kUnusable =
+    "cgx: this group cannot be used any more; destroy it and make a new one. Earlier, ";
+
+// A future of a list of tensors. On a device, waiting for it and its callbacks order streams.
+inline c10::intrusive_ptr<c10::ivalue::Future> make_tensors_future(c10::Device device) {
+  return c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::ofTensors(),
+      device.is_cpu() ? std::vector<c10::Device>() : std::vector{device});
+}
 
 class Lane {
  public:
   virtual ~Lane() = default;
 
-  // The size of message that this lane's transport moves best.
-  virtual int64_t message_bytes() const = 0;
+  virtual Pipelining pipelining() const = 0;
   virtual int64_t scratch_bytes() const = 0;
 
   // Does not wait for peers. Throws if the lane has failed or is shut down.
   virtual c10::intrusive_ptr<c10d::Work> submit(Job job) = 0;
 
-  // The newest job if it is unfinished, or null.
+  // A work that ends after all jobs so far. It may be null if they have ended.
   virtual c10::intrusive_ptr<c10d::Work> pending() = 0;
 
   virtual void set_timeout(std::chrono::milliseconds timeout) = 0;

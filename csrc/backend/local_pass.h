@@ -9,9 +9,9 @@ namespace cgx {
 
 class LocalPass {
  public:
-  // All of the layer's segments belong to `owner`.
-  LocalPass(const Span& span, const at::Tensor& like, int rank, int world, int owner, int threads,
-            const std::string& isa);
+  // All of the layer's segments belong to `owner`. `coder` must suit the device of `like`.
+  LocalPass(const Span& span, const at::Tensor& like, int rank, int world, int owner,
+            std::unique_ptr<Coder> coder);
 
   int64_t slot_bytes() const { return plan_.slot_bytes; }
 
@@ -21,7 +21,7 @@ class LocalPass {
 
  private:
   Plan plan_;
-  at::Device device_;
+  at::Tensor runs_;
   std::unique_ptr<Coder> coder_;
 };
 

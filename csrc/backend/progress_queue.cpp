@@ -7,6 +7,8 @@
 #include <mutex>
 #include <thread>
 
+#include "backend/lane.h"
+
 namespace cgx {
 namespace {
 
@@ -15,7 +17,7 @@ class QueuedWork final : public c10d::Work {
   QueuedWork(int rank, at::Tensor result)
       : Work(rank, c10d::OpType::ALLREDUCE),
         result_{std::move(result)},
-        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
+        future_(make_tensors_future(result_[0].device())) {}
 
   std::vector<at::Tensor> result() override { return result_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
@@ -30,11 +32,6 @@ class QueuedWork final : public c10d::Work {
   const c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
-struct Task {
-  std::function<void()> run;
-  c10::intrusive_ptr<QueuedWork> work;
-};
-
 std::exception_ptr backend_error(const std::string& message) {
   return std::make_exception_ptr(c10::DistBackendError(message, c10::Backtrace()));
 }
@@ -42,6 +39,11 @@ std::exception_ptr backend_error(const std::string& message) {
 }  // namespace
 
 struct ProgressQueue::State {
+  struct Task {
+    std::function<void()> run;
+    c10::intrusive_ptr<c10d::Work> work;  // a QueuedWork
+  };
+
   int rank = 0;
   std::function<void()> on_failure;
   std::mutex mutex;
@@ -56,12 +58,7 @@ struct ProgressQueue::State {
     if (thread.joinable()) thread.detach();  // it held the last reference itself
   }
 
-  std::exception_ptr earlier_failure() const {
-    return backend_error(
-        "cgx: this group cannot be used any more; destroy it and make a new one. "
-        "Earlier, " +
-        failure);
-  }
+  std::exception_ptr earlier_failure() const { return backend_error(kUnusable + failure); }
 
   std::exception_ptr attempt(const std::function<void()>& run) {
     if (!failure.empty()) return earlier_failure();  // only this thread writes it
@@ -84,7 +81,7 @@ struct ProgressQueue::State {
       if (tasks.empty()) break;
       Task task{std::move(tasks.front().run), tasks.front().work};
       lock.unlock();
-      task.work->complete(attempt(task.run));
+      static_cast<QueuedWork&>(*task.work).complete(attempt(task.run));
       lock.lock();
       tasks.pop_front();
       lock.unlock();
@@ -107,8 +104,11 @@ c10::intrusive_ptr<c10d::Work> ProgressQueue::submit(at::Tensor result,
   auto work = c10::make_intrusive<QueuedWork>(state_->rank, std::move(result));
   const std::lock_guard lock(state_->mutex);
   if (!state_->failure.empty()) std::rethrow_exception(state_->earlier_failure());
-  TORCH_CHECK_WITH(DistBackendError, !state_->stopping,
-                   "cgx: this process group was destroyed; make a new one");
+  TORCH_CHECK_WITH(DistBackendError, !state_->stopping, kDestroyed);
+  TORCH_CHECK(state_->thread.get_id() != std::this_thread::get_id(),
+              "cgx: a compressed all_reduce was started from the future callback of another, where "
+              "it would hang or get out of order with the peers. Start it from your own thread, or "
+              "inside cgx_py.exact()");
   if (!state_->running) {
     state_->thread = std::thread([state = state_] { state->serve(); });
     state_->running = true;

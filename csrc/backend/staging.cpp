@@ -101,9 +101,19 @@ void Staging::deliver(at::Tensor stand_in, at::Tensor tensor) {
 c10::intrusive_ptr<c10d::Work> Staging::finish(c10::intrusive_ptr<c10d::Work> work) {
   if (copies_.empty()) return work;
   auto delivery = std::make_shared<Delivery>(std::move(outputs_), std::move(copies_));
-  if (work) return c10::make_intrusive<StagedWork>(std::move(work), std::move(delivery));
-  delivery->run();  // a backend may return no work for a synchronous call
-  return work;
+  if (!work) {  // a backend may return none for a synchronous call
+    delivery->run();
+    return work;
+  }
+  try {
+    // A caller may drop the work and rely on a later barrier.
+    work->getFuture()->addCallback([delivery](Future& done) {
+      if (!done.hasError()) delivery->run();
+    });
+  } catch (const c10::Error&) {
+    // It has no future, and so it must be waited for on gloo too.
+  }
+  return c10::make_intrusive<StagedWork>(std::move(work), std::move(delivery));
 }
 
 }  // namespace cgx

@@ -26,6 +26,7 @@ struct Batch {
   const Run* runs;
   int run_count;
   int segments;
+  DType dtype;
   void* data;
   const uint8_t* inbox;
   uint8_t* outbox;
@@ -55,6 +56,16 @@ CGX_INLINE Segment find_segment(const Batch& batch, int index) {
   const int64_t offset = (run.offset + nth * run.stride) * size_of(run.layout.dtype);
   return {&run, run.position + nth * run.stride, run.wire_offset + nth * run.layout.bytes,
           static_cast<char*>(batch.data) + offset};
+}
+
+CGX_INLINE char* tail_of(const Segment& segment) {
+  return segment.data + segment.run->layout.coded * size_of(segment.run->layout.dtype);
+}
+
+// The segment's bytes in `rank`'s slot of the inbox or the outbox.
+template <class Byte>
+CGX_INLINE Byte* bytes_in(Byte* box, int rank, const Batch& batch, const Segment& segment) {
+  return box + rank * batch.slot_bytes + segment.wire_offset;
 }
 
 CGX_INLINE uint32_t key_of(const Batch& batch, const Segment& segment, int sender, Stage stage) {

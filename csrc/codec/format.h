@@ -35,6 +35,18 @@ struct ValueRange {
   float low, high;
 };
 
+// Decoding clamps to fp16's range, which would hide an overflow. So a sum beyond that range becomes
+// infinite, unless `bound`, the sum of the ranks' ranges, proves that only noise took it there.
+CGX_INLINE ValueRange overflow_limits(ValueRange bound, int divisor) {
+  const float by = static_cast<float>(divisor);
+  return {bound.low / by <= -kFloat16Overflow ? -kFloat16Overflow : -infinity(),
+          bound.high / by >= kFloat16Overflow ? kFloat16Overflow : infinity()};
+}
+
+CGX_INLINE float mark_overflow(float sum, ValueRange limits) {
+  return sum >= limits.high ? infinity() : sum <= limits.low ? -infinity() : sum;
+}
+
 // The first `coded` values are quantized and the rest follow exact. The codes start at byte 0,
 // and each of the other parts ends where the next begins.
 struct Layout {

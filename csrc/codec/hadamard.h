@@ -37,6 +37,7 @@ CGX_INLINE float rescue_factor(int direction) {
 
 // Levels count quarter octaves of energy, so kLevelsPerBit of them are a factor of four.
 constexpr int kLevelsPerBit = 8;
+constexpr int kLevelLimit = 4096;
 
 // `energy` is taken after the rescue. Level 0 is for blocks that need no codes: zero or non-finite.
 CGX_INLINE int energy_level(float energy, int direction) {

@@ -14,31 +14,31 @@ struct Header {
 // dither and dropping them rounds it.
 constexpr int kFractionBits = 16;
 
-struct Quantizer {
+struct Grid {
   Header header;
   float steps_per_unit;  // 0: every code is 0
-  int top;               // the largest code
+};
+
+CGX_INLINE Grid make_grid(float low, float high, bool has_nan, int bits) {
+  const float range = high - low, top = static_cast<float>((1 << bits) - 1);
+  if (has_nan || !(range <= kFloatMax)) return {{quiet_nan(), 0.f}, 0.f};
+  low += 0.f;  // whether the minimum is -0 or +0 depends on the order of search
+  if (range < 0x1p-119f) return {{low, 0.f}, 0.f};  // the reciprocal would overflow
+  return {{low, range / top}, top / range};
+}
+
+struct Quantizer : Grid {
+  int top;  // the largest code
   // The dither of the bucket's value i is the high half of dither + i * dither_stride. With both
   // random, any two values are rounded independently, which is all that the variance depends on.
   uint32_t dither, dither_stride;
 };
 
-CGX_INLINE Quantizer make_quantizer(float low, float high, bool has_nan, int bits, bool stochastic,
-                                    uint32_t key, int bucket) {
-  Quantizer q{};
-  q.top = (1 << bits) - 1;
-  const float range = high - low;
-  if (has_nan || !(range <= kFloatMax)) {
-    q.header.low = quiet_nan();
-    return q;
-  }
-  q.header.low = low + 0.f;  // whether the minimum is -0 or +0 depends on the order of search
-  if (range < 0x1p-119f) return q;  // the reciprocal would overflow
-  q.header.step = range / static_cast<float>(q.top);
-  q.steps_per_unit = static_cast<float>(q.top) / range;
-  q.dither = stochastic ? random_word(key, 2 * bucket) : 0x80000000u;
-  q.dither_stride = stochastic ? random_word(key, 2 * bucket + 1) : 0;
-  return q;
+CGX_INLINE Quantizer make_quantizer(Grid grid, int bits, bool stochastic, uint32_t key,
+                                    int bucket) {
+  const int top = (1 << bits) - 1;
+  if (!stochastic) return {grid, top, 0x80000000u, 0};
+  return {grid, top, random_word(key, 2 * bucket), random_word(key, 2 * bucket + 1)};
 }
 
 // `Floats` is float or a vector of them. Needs steps_per_unit != 0.

@@ -9,10 +9,6 @@
 namespace cgx {
 namespace {
 
-// gloo sends only once it hears that the receive is posted, and that notice queues behind earlier
-// data. With fewer pieces in flight the link idles.
-constexpr int kMaxLag = 3;
-
 // Each owner's runs, in buffer order.
 using Shares = std::vector<std::deque<Run>>;
 
@@ -55,9 +51,9 @@ int64_t fit_pipeline(const Shares& shares, const Topology& topology, Plan& plan)
     for (const Run& run : share) largest = std::max<int64_t>(largest, run.layout.bytes);
   }
   const int64_t slots_per_piece = int64_t{Plan::kAreas} * plan.world;
-  for (plan.lag = kMaxLag; plan.lag >= 0; --plan.lag) {
+  for (plan.lag = topology.pipelining.lag; plan.lag >= 0; --plan.lag) {
     const int64_t room = topology.scratch_cap / ((plan.lag + 1) * slots_per_piece);
-    if (room >= largest) return std::clamp(topology.message_bytes, largest, room);
+    if (room >= largest) return std::clamp(topology.pipelining.message_bytes, largest, room);
   }
   throw std::invalid_argument(
       "CGX_FUSION_BUFFER_SIZE_MB=" + std::to_string(topology.scratch_cap >> 20) +

@@ -20,11 +20,17 @@ struct Span {
   uint64_t uses = 0;    // how often it was reduced before, less the call's round
 };
 
+// What a transport does best with, where the scratch cap allows it.
+struct Pipelining {
+  int64_t message_bytes;
+  int lag;  // see Plan
+};
+
 struct Topology {
   int rank;
   int world;
   int64_t scratch_cap;
-  int64_t message_bytes;  // the size to aim for, where the cap allows it
+  Pipelining pipelining;
 };
 
 struct RunRange {

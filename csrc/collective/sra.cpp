@@ -51,9 +51,9 @@ class Pipeline {
 
   void code(Pass pass, const RunRange& range, int64_t inbox, int64_t outbox) {
     if (range.segments == 0) return;
-    coder_.run(pass, {call_.runs + range.begin, range.count, range.segments, call_.data,
-                      call_.scratch + inbox, call_.scratch + outbox, plan_.slot_bytes, plan_.rank,
-                      plan_.world, call_.divisor, call_.round});
+    coder_.run(pass, {call_.runs + range.begin, range.count, range.segments, plan_.dtype,
+                      call_.data, call_.scratch + inbox, call_.scratch + outbox, plan_.slot_bytes,
+                      plan_.rank, plan_.world, call_.divisor, call_.round});
   }
 
   template <class Send, class Receive>

@@ -48,7 +48,6 @@ enum Id {
   kSkipIncompleteBuckets,
   kSeed,
   kFusionBufferMb,
-  kLogLevel,
 };
 
 // clang-format off
@@ -82,6 +81,10 @@ inline constexpr Declaration kDeclarations[] = {
      .defaults = {"64"},
      .help = "Cap on a group's scratch memory, in MiB.",
      .min = 1, .max = 1 << 20},
+    {.variable = "CGX_SIDE_GROUP_BACKEND", .key = "", .kind = Kind::kChoice,
+     .defaults = {},
+     .help = "The backend of side_group(). Unset: NCCL for CUDA tensors, gloo for CPU tensors.",
+     .choices = "nccl gloo"},
     {.variable = "CGX_LOG_LEVEL", .key = "", .kind = Kind::kChoice,
      .defaults = {"WARNING"},
      .help = "Level of the cgx_py logger.",

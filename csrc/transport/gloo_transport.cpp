@@ -53,7 +53,7 @@ void GlooTransport::wait(const c10::intrusive_ptr<c10d::Work>& work) {
   if (!interrupted_) {
     awaited_ = work;
     lock.unlock();
-    completed = work->wait();
+    completed = work->wait(wait_limit_);
     lock.lock();
     awaited_.reset();
   }

@@ -15,6 +15,9 @@ class GlooTransport final : public Transport {
   // Messages are offsets into this CPU tensor of bytes.
   void use(at::Tensor scratch) { scratch_ = std::move(scratch); }
 
+  // For the following waits. kNoTimeout means the backend's own.
+  void limit_waits(std::chrono::milliseconds timeout) { wait_limit_ = timeout; }
+
   std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
                                      const std::vector<Message>& receives) override;
 
@@ -32,6 +35,7 @@ class GlooTransport final : public Transport {
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   at::Tensor scratch_;
+  std::chrono::milliseconds wait_limit_ = kNoTimeout;
   std::mutex mutex_;
   c10::intrusive_ptr<c10d::Work> awaited_;
   bool interrupted_ = false;

@@ -3,6 +3,7 @@
 import torch
 
 from cgx_py import _C
+from cgx_py._cuda import load_kernels
 from tests.codec import reference
 from tests.ranks import raw
 
@@ -25,7 +26,7 @@ def local_pass(layer, like, rank, world, owner, **options):
         layer.bucket_size,
     )
     span = _C.Span(like.numel(), layer.row_width, coding, layer.seed, layer.number, layer.uses)
-    return _C.LocalPass(span, like, rank, world, owner, **options)
+    return _C.LocalPass(span, like, rank, world, owner, load_kernels, **options)
 
 
 def guarded_copy(values, misalignment):

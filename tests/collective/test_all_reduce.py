@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import cgx_py
-from cgx_py._engines import engine_for
+from cgx_py._engines import cgx_backend
 from tests.codec import reference
 from tests.codec.kernels import CODECS, DTYPES, make_layer
 from tests.codec.samples import sample
@@ -61,7 +61,7 @@ def many_pieces(rank, world):
         tensor = random_values(3_000_001, seed=rank)
         cgx_py.all_reduce(tensor, bits, SUM)
         results.append(raw(tensor))
-    return results, engine_for(dist.group.WORLD).scratch_bytes
+    return results, cgx_backend(dist.group.WORLD).engine(tensor.device).scratch_bytes
 
 
 @pytest.mark.parametrize("world", [2, 3, 7])
@@ -187,7 +187,7 @@ def refusals(rank, world):
         (TypeError, "cannot compress a list", [tensor], {}),
         (TypeError, "expected a ProcessGroup", tensor, {"group": "world"}),
         (ValueError, "share memory.*clone", tensor[:1].expand(100), {}),
-        (ValueError, "tensor on meta", torch.empty(100, device="meta"), {}),
+        (ValueError, "got a tensor on meta", torch.empty(100, device="meta"), {}),
     ]
     # One rank's mistakes must not put it out of step with the other.
     for error, message, argument, keywords in cases if rank == 0 else []:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 import shutil
 import struct
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 
 from cgx_py import _C
 from cgx_py._build import find_tool
+from cgx_py._nvcc import find_nvcc
 from tests.codec import kernels, reference
 from tests.codec.samples import KINDS, sample
 from tests.ranks import raw, run_command
@@ -24,6 +26,18 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
+
+
+def nvcc():
+    require(find_nvcc() or "nvcc")
+    return find_nvcc()
+
+
+def cuda_include():
+    """Asks nvcc, which may be a wrapper script far from its toolkit."""
+    steps = run_command(nvcc(), "--dryrun", "-c", "-x", "cu", os.devnull).stderr
+    folders = re.findall(r'"-I([^"]+)"', steps)
+    return next((folder for folder in folders if Path(folder, "cuda_fp16.h").exists()), "/usr/include")
 
 
 def build(folder, *targets, **options):
@@ -95,7 +109,7 @@ def cases(repeats):
 def check_cases(command, repeats=2):
     chosen = list(cases(repeats))
     requests = b"".join(case.request() for case in chosen)
-    result = subprocess.run(command, input=requests, capture_output=True, timeout=900)
+    result = subprocess.run(command, input=requests, capture_output=True, timeout=900, env={**os.environ, "ASAN_OPTIONS": "detect_stack_use_after_return=0"})
     assert result.returncode == 0, result.stderr.decode()
     at = 0
     for case in chosen:

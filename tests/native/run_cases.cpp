@@ -9,12 +9,17 @@
 #include <vector>
 
 #include "codec/cpu/cpu_coder.h"
+#include "codec/device_kernels.h"
 #include "collective/plan.h"
 
 #ifdef CGX_HAVE_WIDE
 namespace cgx::cpu::wide {
 Kernel run;
 }
+#endif
+
+#ifdef CGX_HAVE_SIMT
+extern "C" cgx::LaunchKernel cgx_launch;
 #endif
 
 namespace {
@@ -38,6 +43,12 @@ std::unique_ptr<Coder> make_coder(const std::string& name) {
   };
   if (name == "wide") return std::make_unique<Wide>();
 #endif
+#ifdef CGX_HAVE_SIMT
+  struct Simt : Coder {
+    void run(Pass pass, const Batch& batch) override { cgx_launch(pass, &batch, 0, nullptr); }
+  };
+  if (name == "simt") return std::make_unique<Simt>();
+#endif
   return std::make_unique<cpu::CpuCoder>(2, name);
 }
 
@@ -60,8 +71,8 @@ bool run_case(const Case& c, Coder& coder) {
   const auto run = [&](Pass pass, int rank, const Bytes& inbox, Bytes& outbox) {
     const RunRange& all = plan.pieces[0].own;
     coder.run(pass,
-              {plan.runs.data(), all.count, all.segments, data[rank].data() + skip, inbox.data(),
-               outbox.data(), slot, rank, world, static_cast<int>(c.divisor), 0});
+              {plan.runs.data(), all.count, all.segments, dtype, data[rank].data() + skip,
+               inbox.data(), outbox.data(), slot, rank, world, static_cast<int>(c.divisor), 0});
   };
 
   Bytes inbox(world * slot, 0xa5), outbox = inbox;

@@ -79,17 +79,13 @@ const float* own_values(const Segment& segment, int count, Buffer& spare) {
   return spare.values;
 }
 
-char* tail_of(const Segment& segment) {
-  return segment.data + segment.run->layout.coded * size_of(segment.run->layout.dtype);
-}
-
 size_t tail_bytes(const Layout& layout) {
   return static_cast<size_t>(layout.padding_at - layout.tail_at);
 }
 
 void encode(const Batch& batch, const Segment& segment, Lookahead ahead) {
   const Layout& layout = segment.run->layout;
-  uint8_t* out = batch.outbox + segment.run->owner * batch.slot_bytes + segment.wire_offset;
+  uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
   Buffer spare;
   encode_values(segment, key_of(batch, segment, batch.rank, Stage::kScatter),
                 own_values(segment, layout.coded, spare), out, ahead);
@@ -98,7 +94,7 @@ void encode(const Batch& batch, const Segment& segment, Lookahead ahead) {
 
 void decode(const Batch& batch, const Segment& segment, const uint8_t* slots, Lookahead ahead) {
   const Layout& layout = segment.run->layout;
-  const uint8_t* in = slots + segment.run->owner * batch.slot_bytes + segment.wire_offset;
+  const uint8_t* in = bytes_in(slots, segment.run->owner, batch, segment);
   const uint32_t key = key_of(batch, segment, segment.run->owner, Stage::kGather);
   if (layout.dtype == DType::kFloat32) {
     decode_values(segment, key, in, reinterpret_cast<float*>(segment.data), ahead);
@@ -111,15 +107,11 @@ void decode(const Batch& batch, const Segment& segment, const uint8_t* slots, Lo
   memcpy(tail_of(segment), in + layout.tail_at, tail_bytes(layout));
 }
 
-const uint8_t* peer_bytes(const Batch& batch, const Segment& segment, int peer) {
-  return batch.inbox + peer * batch.slot_bytes + segment.wire_offset;
-}
-
 // What `rank` contributes to a segment that this rank owns.
 const float* contribution(const Batch& batch, const Segment& segment, int rank, Buffer& spare) {
   const Layout& layout = segment.run->layout;
   if (rank == batch.rank) return own_values(segment, layout.length, spare);
-  const uint8_t* in = peer_bytes(batch, segment, rank);
+  const uint8_t* in = bytes_in(batch.inbox, rank, batch, segment);
   decode_values(segment, key_of(batch, segment, rank, Stage::kScatter), in, spare.values,
                 {segment.data, size_of(layout.dtype)});
   to_floats(layout.dtype, in + layout.tail_at, layout.length - layout.coded,
@@ -144,24 +136,18 @@ void add_and_divide(const float* a, const float* b, int divisor, int count, floa
   }
 }
 
-// Decoding clamps to fp16's range, which would hide an overflow. So a sum beyond that range
-// becomes infinite here, unless the ranks' extremes prove that only noise took it there.
-void mark_overflow(const Batch& batch, const Segment& segment, float* sum, Buffer& spare) {
+void mark_overflows(const Batch& batch, const Segment& segment, float* sum, Buffer& spare) {
   const Layout& layout = segment.run->layout;
   ValueRange bound{0.f, 0.f};
   for (int rank = 0; rank < batch.world; ++rank) {
     const ValueRange range =
         rank == batch.rank
             ? find_extremes(own_values(segment, layout.coded, spare), layout.coded).range
-            : load<ValueRange>(peer_bytes(batch, segment, rank) + layout.range_at);
+            : load<ValueRange>(bytes_in(batch.inbox, rank, batch, segment) + layout.range_at);
     bound = {bound.low + range.low, bound.high + range.high};
   }
-  const float divisor = static_cast<float>(batch.divisor);
-  const float high = bound.high / divisor >= kFloat16Overflow ? kFloat16Overflow : infinity();
-  const float low = bound.low / divisor <= -kFloat16Overflow ? -kFloat16Overflow : -infinity();
-  for (int i = 0; i < layout.coded; ++i) {
-    sum[i] = sum[i] >= high ? infinity() : sum[i] <= low ? -infinity() : sum[i];
-  }
+  const ValueRange limits = overflow_limits(bound, batch.divisor);
+  for (int i = 0; i < layout.coded; ++i) sum[i] = mark_overflow(sum[i], limits);
 }
 
 void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
@@ -176,10 +162,10 @@ void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
   }
   // An average cannot overflow.
   if (layout.dtype == DType::kFloat16 && layout.coded > 0 && batch.divisor < batch.world) {
-    mark_overflow(batch, segment, sum, spare);
+    mark_overflows(batch, segment, sum, spare);
   }
 
-  uint8_t* out = batch.outbox + batch.rank * batch.slot_bytes + segment.wire_offset;
+  uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
   encode_values(segment, key_of(batch, segment, batch.rank, Stage::kGather), sum, out, ahead);
   for (int i = layout.coded; i < layout.length; ++i) sum[i] = canonical(sum[i]);
   from_floats(layout.dtype, sum + layout.coded, layout.length - layout.coded, infinity(),

@@ -71,8 +71,9 @@ static void encode_maxmin(const Layout& layout, uint32_t key, const float* x, ui
     begin = end;
     end = lesser(begin + coding.bucket_size, count);
     const Extremes found = find_extremes(x + begin, end - begin);
-    q = maxmin::make_quantizer(found.range.low, found.range.high, found.has_nan, coding.bits,
-                               coding.stochastic, key, bucket);
+    const maxmin::Grid grid =
+        maxmin::make_grid(found.range.low, found.range.high, found.has_nan, coding.bits);
+    q = maxmin::make_quantizer(grid, coding.bits, coding.stochastic, key, bucket);
     store(headers + bucket++ * sizeof q.header, q.header);
   };
 

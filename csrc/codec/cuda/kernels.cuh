@@ -1,0 +1,239 @@
+// The three passes, with one thread block per segment. Each value is read or written once.
+// There is no launch syntax here, so that the tests can run this same source on a CPU.
+#pragma once
+
+#include <type_traits>
+
+#include "codec/cuda/hadamard_kernel.cuh"
+#include "codec/cuda/maxmin_kernel.cuh"
+#include "codec/cuda/rows.cuh"
+
+namespace cgx::cuda {
+
+__shared__ ValueRange warp_ranges[kThreads / kWarp];
+
+// The extremes of the first `count` values, without NaN. Has barriers.
+CGX_DEVICE ValueRange find_range(const Tile<float>& x, int count) {
+  const auto min = [](float a, float b) { return lesser(a, b); };
+  const auto max = [](float a, float b) { return greater(a, b); };
+  ValueRange range{infinity(), -infinity()};
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) {
+    if (index_of(r) < count) range = {min(x[r], range.low), max(x[r], range.high)};
+  }
+  range = {combine_lanes<kWarp>(range.low, min), combine_lanes<kWarp>(range.high, max)};
+  if (lane_index() == 0) warp_ranges[thread_index() / kWarp] = range;
+  __syncthreads();
+  for (const ValueRange& other : warp_ranges)
+    range = {min(other.low, range.low), max(other.high, range.high)};
+  __syncthreads();
+  return {range.low + 0.f, range.high + 0.f};
+}
+
+// Stages a tile whose registers past the coded values are zero, and writes the bytes to `out`.
+// No thread may still be reading the staged bytes. Overwrites `x`.
+template <DType kType>
+CGX_DEVICE void encode_tile(const Segment& segment, uint32_t key, Tile<float>& x, uint8_t* out) {
+  const Layout& layout = segment.run->layout;
+  if constexpr (kType == DType::kFloat16) {
+    const ValueRange range = find_range(x, layout.coded);
+    if (thread_index() == 0) memcpy(staged(layout.range_at), &range, sizeof range);
+  }
+  if (layout.row_width != 0) note_nonzero(x);
+  if (layout.coding.codec == Codec::kHadamard) {
+    encode_hadamard(layout, key, x);
+  } else {
+    encode_maxmin(layout, key, x);
+  }
+  write_flags(segment);
+  __syncthreads();
+  copy_bytes(out, staged_vectors, layout.tail_at);
+}
+
+// Registers past the coded values get any value.
+CGX_DEVICE void decode_staged(const Segment& segment, uint32_t key, Tile<float>& x) {
+  const Layout& layout = segment.run->layout;
+  if (layout.coding.codec == Codec::kHadamard) {
+    decode_hadamard(layout, key, x);
+  } else {
+    decode_maxmin(layout, x);
+  }
+  apply_flags(segment, x);
+}
+
+// No thread may still be reading the staged bytes.
+CGX_DEVICE void stage(const Layout& layout, const uint8_t* in) {
+  copy_bytes(staged_vectors, in, ceil_div(layout.tail_at, 16) * 16);
+  __syncthreads();
+}
+
+CGX_DEVICE void write_padding(const Layout& layout, uint8_t* out) {
+  if (layout.padding_at + thread_index() < layout.bytes)
+    out[layout.padding_at + thread_index()] = 0;
+}
+
+// A value of the exact tail, which can lie at any address.
+template <DType kType>
+CGX_DEVICE float load_exact(const void* tail, int index) {
+  using Bits = std::conditional_t<kType == DType::kFloat32, uint32_t, uint16_t>;
+  const char* at = static_cast<const char*>(tail) + index * sizeof(Bits);
+  Bits bits;
+  if (reinterpret_cast<uintptr_t>(at) % sizeof(Bits) == 0) {
+    bits = *reinterpret_cast<const Bits*>(at);
+  } else {
+    memcpy(&bits, at, sizeof bits);
+  }
+  return widen(kType, bits);
+}
+
+template <DType kType>
+CGX_DEVICE void store_exact(void* tail, int index, float x) {
+  using Bits = std::conditional_t<kType == DType::kFloat32, uint32_t, uint16_t>;
+  char* at = static_cast<char*>(tail) + index * sizeof(Bits);
+  const Bits bits = static_cast<Bits>(narrow(kType, x, infinity()));
+  if (reinterpret_cast<uintptr_t>(at) % sizeof(Bits) == 0) {
+    *reinterpret_cast<Bits*>(at) = bits;
+  } else {
+    memcpy(at, &bits, sizeof bits);
+  }
+}
+
+template <DType kType>
+CGX_DEVICE void reduce_tail(const Batch& batch, const Segment& segment, uint8_t* out) {
+  const Layout& layout = segment.run->layout;
+#pragma unroll 1
+  for (int i = thread_index(); i < layout.length - layout.coded; i += kThreads) {
+    float sum = -0.f;  // changes no value, not even a zero's sign
+    for (int rank = 0; rank < batch.world; ++rank) {
+      const void* peer = bytes_in(batch.inbox, rank, batch, segment) + layout.tail_at;
+      sum += load_exact<kType>(rank == batch.rank ? tail_of(segment) : peer, i);
+    }
+    sum /= static_cast<float>(batch.divisor);
+    store_exact<kType>(out + layout.tail_at, i, sum);
+    store_exact<kType>(tail_of(segment), i, sum);
+  }
+}
+
+// The sum over ranks, divided, with overflows marked.
+template <DType kType>
+CGX_DEVICE void sum_ranks(const Batch& batch, const Segment& segment, Tile<float>& sum) {
+  const Layout& layout = segment.run->layout;
+  const bool may_overflow = kType == DType::kFloat16 && batch.divisor < batch.world;
+  ValueRange bound{0.f, 0.f};
+  const auto widen_bound = [&](ValueRange range) {
+    bound = {bound.low + range.low, bound.high + range.high};
+  };
+
+  // The first two terms commute, so ranks 0 and 1 both start with their own values. Those loads are
+  // then in flight while a peer's bytes are decoded.
+  const bool own_first = batch.rank < 2;
+  if (own_first) {
+    load_tile<kType>(segment.data, layout.coded, sum);
+    if (may_overflow) widen_bound(find_range(sum, layout.coded));
+  } else {
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) sum[r] = -0.f;
+  }
+#pragma unroll 1
+  for (int rank = 0; rank < batch.world; ++rank) {
+    Tile<float> term;
+    if (rank != batch.rank) {
+      stage(layout, bytes_in(batch.inbox, rank, batch, segment));
+      decode_staged(segment, key_of(batch, segment, rank, Stage::kScatter), term);
+      if (may_overflow) {
+        ValueRange range;
+        memcpy(&range, staged(layout.range_at), sizeof range);
+        widen_bound(range);
+      }
+      __syncthreads();
+    } else if (own_first) {
+      continue;
+    } else {
+      load_tile<kType>(segment.data, layout.coded, term);
+      if (may_overflow) widen_bound(find_range(term, layout.coded));
+    }
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) sum[r] += term[r];
+  }
+
+  const float divisor = static_cast<float>(batch.divisor), inverse = 1.f / divisor;
+  if ((batch.divisor & (batch.divisor - 1)) == 0) {
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) sum[r] *= inverse;
+  } else {
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) sum[r] /= divisor;
+  }
+  if (may_overflow) {
+    const ValueRange limits = overflow_limits(bound, batch.divisor);
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) sum[r] = mark_overflow(sum[r], limits);
+  }
+  if ((own_block() + 1) * kBlock > layout.coded) {
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) sum[r] = index_of(r) < layout.coded ? sum[r] : 0.f;
+  }
+}
+
+// The second bound is blocks per multiprocessor: the most that leave enough registers.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 4) encode(const Batch batch) {
+  const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
+  const Layout& layout = segment.run->layout;
+  uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
+  if (layout.coded > 0) {
+    Tile<float> x;
+    load_tile<kType>(segment.data, layout.coded, x);
+    encode_tile<kType>(segment, key_of(batch, segment, batch.rank, Stage::kScatter), x, out);
+  }
+  copy_bytes(out + layout.tail_at, tail_of(segment), layout.padding_at - layout.tail_at);
+  write_padding(layout, out);
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 2) reduce(const Batch batch) {
+  const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
+  const Layout& layout = segment.run->layout;
+  uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
+  if (layout.coded > 0) {
+    const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
+    Tile<float> x;
+    sum_ranks<kType>(batch, segment, x);
+    encode_tile<kType>(segment, key, x, out);
+    decode_staged(segment, key, x);
+    store_tile<kType>(x, layout.coded, segment.data);
+  }
+  reduce_tail<kType>(batch, segment, out);
+  write_padding(layout, out);
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 4) decode(const Batch batch) {
+  const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
+  const Layout& layout = segment.run->layout;
+  const uint8_t* in = bytes_in(batch.inbox, segment.run->owner, batch, segment);
+  if (layout.coded > 0) {
+    Tile<float> x;
+    stage(layout, in);
+    decode_staged(segment, key_of(batch, segment, segment.run->owner, Stage::kGather), x);
+    store_tile<kType>(x, layout.coded, segment.data);
+  }
+  copy_bytes(tail_of(segment), in + layout.tail_at, layout.padding_at - layout.tail_at);
+}
+
+using Kernel = void(Batch);
+
+template <DType kType>
+Kernel* kernel_for(Pass pass) {
+  return pass == Pass::kEncode   ? encode<kType>
+         : pass == Pass::kReduce ? reduce<kType>
+                                 : decode<kType>;
+}
+
+inline Kernel* kernel_for(Pass pass, DType dtype) {
+  if (dtype == DType::kFloat32) return kernel_for<DType::kFloat32>(pass);
+  if (dtype == DType::kFloat16) return kernel_for<DType::kFloat16>(pass);
+  return kernel_for<DType::kBFloat16>(pass);
+}
+
+}  // namespace cgx::cuda

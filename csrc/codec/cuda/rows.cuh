@@ -1,0 +1,84 @@
+// The flags that keep zero rows zero.
+#pragma once
+
+#include "codec/coder.h"
+#include "codec/cuda/staged.cuh"
+
+namespace cgx::cuda {
+
+// One bit for each value of the segment.
+__shared__ uint32_t nonzero_words[kMaxSegment / 32];
+
+// Value i of the segment lies in row (i + phase) / width.
+struct Rows {
+  int width, phase;
+};
+
+CGX_DEVICE Rows rows_of(const Segment& segment) {
+  const int64_t width = segment.run->layout.row_width;
+  const int64_t left = width - segment.position % width;
+  // Wider rows look the same from inside one segment.
+  const int narrowed = static_cast<int>(lesser<int64_t>(width, kMaxSegment));
+  return {narrowed, narrowed - static_cast<int>(lesser<int64_t>(left, narrowed))};
+}
+
+CGX_DEVICE void note_nonzero(const Tile<float>& x) {
+#pragma unroll
+  for (int chunk = 0; chunk < 4; ++chunk) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) word |= x[8 * chunk + i] != 0.f ? 1u << (i / 4 * 8 + i % 4) : 0u;
+    word = combine_lanes<kQuad>(word << index_of(0) % 32,
+                                [](uint32_t a, uint32_t b) { return a | b; });
+    if (thread_index() % kQuad == chunk) nonzero_words[thread_index()] = word;
+  }
+}
+
+CGX_DEVICE bool all_zero(int begin, int end) {
+#pragma unroll 1
+  for (int word = begin / 32; word * 32 < end; ++word) {
+    const int low = greater(begin - word * 32, 0), high = lesser(end - word * 32, 32);
+    if (nonzero_words[word] >> low << (32 - (high - low)) != 0) return false;
+  }
+  return true;
+}
+
+// Needs a barrier after note_nonzero.
+CGX_DEVICE void write_flags(const Segment& segment) {
+  const Layout& layout = segment.run->layout;
+  const int flags = 8 * (layout.tail_at - layout.flags_at);
+#pragma unroll 1
+  for (int row = thread_index(); row - lane_index() < flags; row += kThreads) {
+    const Rows rows = rows_of(segment);
+    const int start = row * rows.width - rows.phase;
+    const int begin = greater(start, 0), end = lesser(start + rows.width, layout.coded);
+    const uint32_t zero = __ballot_sync(kAllLanes, begin < end && all_zero(begin, end));
+    if (row % 8 == 0 && row < flags)
+      staged(layout.flags_at)[row / 8] = static_cast<uint8_t>(zero >> lane_index());
+  }
+}
+
+CGX_DEVICE void apply_flags(const Segment& segment, Tile<float>& x) {
+  const Layout& layout = segment.run->layout;
+  const uint8_t* flags = staged(layout.flags_at);
+  bool any = false;
+#pragma unroll 1
+  for (int i = lane_index(); i < layout.tail_at - layout.flags_at; i += kWarp) any |= flags[i] != 0;
+  if (!__any_sync(kAllLanes, any)) return;
+
+  const Rows rows = rows_of(segment);
+  uint32_t zero = 0;
+#pragma unroll 1
+  for (int group = 0; group < kTile; group += 4) {
+    const int start = index_of(group) + rows.phase;
+    int row = start / rows.width, column = start % rows.width;
+    for (int i = 0; i < 4 && index_of(group) + i < layout.coded; ++i) {
+      zero |= (flags[row / 8] >> row % 8 & 1u) << (group + i);
+      if (++column == rows.width) column = 0, ++row;
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) x[r] = zero >> r & 1 ? 0.f : x[r];
+}
+
+}  // namespace cgx::cuda

@@ -1,0 +1,50 @@
+// Sums and scans over the 32 lanes of a warp. All lanes must call these together.
+#pragma once
+
+#include "codec/portable.h"
+
+#define CGX_DEVICE static __device__ __forceinline__
+
+namespace cgx::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+CGX_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+CGX_DEVICE int lane_index() { return thread_index() % kWarp; }
+
+template <class T>
+CGX_DEVICE T from_lane_xor(T value, int distance) {
+  return __shfl_xor_sync(kAllLanes, value, distance);
+}
+
+// Combines each group of kLanes neighbours, and gives all of them the result.
+template <int kLanes, class T, class Op>
+CGX_DEVICE T combine_lanes(T value, Op op) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = op(value, from_lane_xor(value, distance));
+  }
+  return value;
+}
+
+CGX_DEVICE int warp_sum(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  return combine_lanes<kWarp>(value, [](int a, int b) { return a + b; });
+#endif
+}
+
+// The sum over all lower lanes.
+CGX_DEVICE int sum_before(int value) {
+  int total = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, total, distance);
+    if (lane_index() >= distance) total += lower;
+  }
+  return total - value;
+}
+
+}  // namespace cgx::cuda

@@ -1,0 +1,79 @@
+// Runs CUDA kernels on a CPU. Each thread of a block is a fiber.
+//
+// A warp runs alone up to its next barrier, and each block takes an ascending or a descending
+// order of warps and lanes. So a missing barrier gives wrong bytes in one order or the other.
+// Lanes that meet in different shuffles, or threads in different barriers, stop the program.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <functional>
+
+#undef __shared__
+#undef __global__
+#undef __launch_bounds__
+#define __shared__ static
+#define __global__
+#define __launch_bounds__(...)
+
+namespace simt {
+
+struct Index {
+  unsigned x;
+};
+
+extern Index thread, block;
+
+void launch(int blocks, int threads, const std::function<void()>& kernel);
+
+// These wait for the whole block or warp. `site` tells call sites apart.
+void barrier(const void* site);
+// Returns each lane's `value`.
+const uint32_t* exchange(unsigned mask, uint32_t value, const void* site);
+
+template <class T>
+T shuffle(unsigned mask, T value, int source, const void* site) {
+  static_assert(sizeof(T) == 4);
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  memcpy(&value, &exchange(mask, bits, site)[source], 4);
+  return value;
+}
+
+inline int lane() { return static_cast<int>(thread.x % 32); }
+
+inline uint32_t ballot(unsigned mask, bool vote, const void* site) {
+  const uint32_t* votes = exchange(mask, vote, site);
+  uint32_t all = 0;
+  for (int i = 0; i < 32; ++i) all |= votes[i] << i;
+  return all;
+}
+
+// A GPU returns the other operand for any NaN. The C library does so only for quiet ones.
+inline float min(float a, float b) { return a < b || b != b ? a : b; }
+inline float max(float a, float b) { return a > b || b != b ? a : b; }
+
+}  // namespace simt
+
+#define SIMT_SITE     \
+  ([] {               \
+    static char site; \
+    return &site;     \
+  }())
+#define threadIdx simt::thread
+#define blockIdx simt::block
+#define fminf simt::min
+#define fmaxf simt::max
+#define __syncthreads() simt::barrier(SIMT_SITE)
+#define __shfl_sync(mask, v, source) simt::shuffle(mask, v, (source) % 32, SIMT_SITE)
+#define __shfl_xor_sync(mask, v, by) simt::shuffle(mask, v, simt::lane() ^ (by), SIMT_SITE)
+#define __shfl_up_sync(mask, v, by) \
+  simt::shuffle(mask, v, simt::lane() - (simt::lane() >= (by) ? (by) : 0), SIMT_SITE)
+#define __ballot_sync(mask, vote) simt::ballot(mask, vote, SIMT_SITE)
+#define __any_sync(mask, vote) (simt::ballot(mask, vote, SIMT_SITE) != 0)
+
+inline void atomicMin(int* at, int value) { *at = value < *at ? value : *at; }
+inline void atomicMax(int* at, int value) { *at = value > *at ? value : *at; }
