@@ -91,4 +91,4 @@ if __name__ == "__main__":
     parser = make_parser(__doc__, bits=[4, 2])
     parser.add_argument("--transformer", default="distilbert/distilgpt2", help="name or folder")
     parser.add_argument("--cnn", default="microsoft/resnet-50", help="name or folder")
-    launch.run(parser, main, ranks=4)
+    launch.run(parser, main, ranks=4, devices=("cpu",))

@@ -1,20 +1,17 @@
-"""All-reduce time in the conventions of nccl-tests, beside plain gloo and torch's fp16 hook."""
+"""All-reduce time in the conventions of nccl-tests, beside plain torch and its 16-bit hook."""
 
 import argparse
 import dataclasses
 import functools
 import statistics
-import time
 import types
 from collections.abc import Callable
-from typing import Any
 
 import launch
 import sockets
 import torch
 import torch.distributed as dist
 from report import CODECS, DTYPES, Report, make_parser, size_in_bytes
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import cgx_py
 
@@ -27,17 +24,13 @@ class Method:
     averages: bool = True
 
 
-def _fp16_hook(tensor: torch.Tensor) -> None:
-    bucket: Any = types.SimpleNamespace(buffer=lambda: tensor)
-    assert dist.group.WORLD
-    fp16_compress_hook(dist.group.WORLD, bucket).wait()
-
-
 def _methods(args: argparse.Namespace) -> list[Method]:
-    methods = [
-        Method("gloo", dist.all_reduce, 20, averages=False),
-        Method("fp16 hook", _fp16_hook, 11),
-    ]
+    backend, hook_name, hook = launch.stock_peers(args)
+
+    def run_hook(tensor: torch.Tensor) -> None:
+        hook(dist.group.WORLD, types.SimpleNamespace(buffer=lambda: tensor)).wait()
+
+    methods = [Method(backend, dist.all_reduce, 20, averages=False), Method(hook_name, run_hook, 8)]
     for codec in CODECS:
         for bits in args.bits:
             run = functools.partial(cgx_py.all_reduce, bits=bits, codec=codec)
@@ -64,10 +57,11 @@ def _measure(
     for _ in range(args.warmup_iters + args.iters):
         tensor.copy_(values)
         before = sockets.bytes_written()
+        launch.now(args)
         dist.barrier()
-        start = time.perf_counter()
+        start = launch.now(args)
         method.run(tensor)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(launch.now(args) - start)
         written.append(sockets.bytes_written() - before)
     median = statistics.median(launch.slowest(seconds[args.warmup_iters :]))
     return tensor if method.averages else tensor / args.ranks, median, written[-1]
@@ -79,12 +73,12 @@ def main(args: argparse.Namespace) -> None:
         raise SystemExit("expected -b no larger than -e, -f of 2 or more, and -w of 0 or more")
     columns = {"size": "10", "count": "10", "type": "8", "method": "11", "time_us": "10.0f"}
     columns |= {"algbw_GB/s": "10.3f", "busbw_GB/s": "10.3f", "#wrong": "6", "wire_bytes": "11"}
-    columns |= {"rel_error": "10.1e", "vs_gloo": "8.2f"}
+    columns |= {"rel_error": "10.1e", "speedup": "8.2f"}
     report = Report("allreduce", args, columns)
     torch.manual_seed(dist.get_rank())
     size = args.minbytes
     while size <= args.maxbytes:
-        values = torch.randn(max(1, size // dtype.itemsize)).to(dtype)
+        values = torch.randn(max(1, size // dtype.itemsize)).to(args.device, dtype)
         truth = values.float() / args.ranks
         dist.all_reduce(truth)
         baseline = None

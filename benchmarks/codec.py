@@ -12,6 +12,7 @@ from launch import positive
 from report import CODECS, DTYPES, Report, make_parser, size_in_bytes
 
 from cgx_py import _C
+from cgx_py._cuda import load_kernels
 
 _ROW_WIDTH = 768
 
@@ -22,6 +23,24 @@ def gradient_like(count: int, dtype: torch.dtype) -> torch.Tensor:
     rows = torch.randn(-(-count // _ROW_WIDTH), _ROW_WIDTH, generator=generator)
     rows *= torch.randn(len(rows), 1, generator=generator).exp()
     return rows.view(-1)[:count].to(dtype)
+
+
+def make_passes(
+    data: torch.Tensor, codec: str, bits: int, isa: str = _C.supported_isas()[0]
+) -> tuple[list[Callable[[], object]], int]:
+    """Returns calls that encode, decode and reduce all of `data`, and its size on the wire."""
+    coding = _C.Settings(_C.Use.hook, {"codec": codec, "bits": str(bits)}).coding(len(data))
+    span = _C.Span(len(data), _ROW_WIDTH, coding)
+    # Rank 0 codes into slot 1. Copied to slot 0, that is also what rank 1 reduces.
+    peer, owner = (_C.LocalPass(span, data, rank, 2, 1, load_kernels, isa=isa) for rank in (0, 1))
+    box, out = data.new_zeros(2, peer.slot_bytes, dtype=torch.uint8), data.clone()
+    peer.run(_C.Pass.encode, data, box, box)
+    box[0] = box[1]
+    return [
+        functools.partial(peer.run, _C.Pass.encode, data, box, box),
+        functools.partial(peer.run, _C.Pass.decode, out, box, box),
+        functools.partial(owner.run, _C.Pass.reduce, out, box, box, 2),
+    ], peer.slot_bytes
 
 
 def median_seconds(actions: list[Callable[[], object]], rounds: int) -> list[float]:
@@ -45,18 +64,10 @@ def main(args: argparse.Namespace) -> None:
     report = Report("codec", args, columns)
     for codec in CODECS:
         for bits in args.bits:
-            coding = _C.Settings(_C.Use.hook, {"codec": codec, "bits": str(bits)}).coding(len(data))
-            span = _C.Span(len(data), _ROW_WIDTH, coding)
-            # Rank 0 codes into slot 1. Copied to slot 0, that is also what rank 1 reduces.
-            peer, owner = (_C.LocalPass(span, data, rank, 2, 1, isa=args.isa) for rank in (0, 1))
-            box = torch.zeros(2, peer.slot_bytes, dtype=torch.uint8)
-            peer.run(_C.Pass.encode, data, box, box)
-            box[0] = box[1]
+            passes, _ = make_passes(data, codec, bits, args.isa)
             actions: list[Callable[[], object]] = [
                 functools.partial(ctypes.memmove, out.data_ptr(), data.data_ptr(), data.nbytes),
-                functools.partial(peer.run, _C.Pass.encode, data, box, box),
-                functools.partial(peer.run, _C.Pass.decode, out, box, box),
-                functools.partial(owner.run, _C.Pass.reduce, out, box, box, 2),
+                *passes,
             ]
             speeds = [data.nbytes / 1e9 / taken for taken in median_seconds(actions, args.iters)]
             report.add(codec, bits, *speeds, speeds[1] / speeds[0], speeds[2] / speeds[0])

@@ -1,9 +1,8 @@
-"""Time of one DDP training step of a transformer, beside plain gloo and torch's fp16 hook."""
+"""Time of one DDP training step of a transformer, beside plain torch and its 16-bit hook."""
 
 import argparse
 import functools
 import statistics
-import time
 from collections.abc import Callable
 
 import launch
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from report import CODECS, Report, make_parser
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
@@ -25,9 +23,10 @@ _WARM_UP = 3
 
 
 def _setups(args: argparse.Namespace) -> dict[str, Setup]:
+    backend, hook_name, hook = launch.stock_peers(args)
     setups: dict[str, Setup] = {
-        "gloo": lambda ddp: None,
-        "fp16 hook": lambda ddp: ddp.register_comm_hook(None, fp16_compress_hook),
+        backend: lambda ddp: None,
+        hook_name: lambda ddp: ddp.register_comm_hook(None, hook),
     }
     for codec in CODECS:
         for bits in args.bits:
@@ -42,20 +41,23 @@ def _measure(setup: Setup, args: argparse.Namespace) -> tuple[int, float, int]:
         nn.TransformerEncoderLayer(args.width, 8, 4 * args.width, dropout=0, batch_first=True)
         for _ in range(args.layers)
     )
-    ddp = DistributedDataParallel(nn.Sequential(*layers), gradient_as_bucket_view=True)
+    ddp = DistributedDataParallel(
+        nn.Sequential(*layers).to(args.device), gradient_as_bucket_view=True
+    )
     setup(ddp)
     optimizer = torch.optim.SGD(ddp.parameters(), lr=1e-3)
     torch.manual_seed(1 + dist.get_rank())
     seconds, written = [], []
     for _ in range(_WARM_UP + args.iters):
-        x, target = torch.randn(2, 1, args.tokens, args.width)
+        x, target = torch.randn(2, 1, args.tokens, args.width, device=args.device)
         before = sockets.bytes_written()
+        launch.now(args)
         dist.barrier()
-        start = time.perf_counter()
+        start = launch.now(args)
         optimizer.zero_grad()
         nn.functional.mse_loss(ddp(x), target).backward()
         optimizer.step()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(launch.now(args) - start)
         written.append(sockets.bytes_written() - before)
     parameters = sum(parameter.numel() for parameter in ddp.parameters())
     return parameters, statistics.median(launch.slowest(seconds[_WARM_UP:])), written[-1]
@@ -65,7 +67,7 @@ def main(args: argparse.Namespace) -> None:
     if args.width % 8:
         raise SystemExit(f"--width {args.width}: expected a multiple of the 8 attention heads")
     columns = {"method": "11", "parameters": "11", "step_ms": "8.1f", "wire_bytes": "11"}
-    report = Report("ddp_step", args, {**columns, "vs_gloo": "8.2f"})
+    report = Report("ddp_step", args, {**columns, "speedup": "8.2f"})
     baseline = None
     for name, setup in _setups(args).items():
         parameters, seconds, written = _measure(setup, args)

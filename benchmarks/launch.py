@@ -8,10 +8,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
+import gpus
 import links
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 _STORE = "BENCHMARK_STORE"
 
@@ -32,6 +35,7 @@ def _start_ranks(count: int, link: str | None) -> None:
             for rank in range(count):
                 env = {"OMP_NUM_THREADS": "1", **os.environ, _STORE: f"file://{folder}/store"}
                 env |= {"RANK": str(rank), "WORLD_SIZE": str(count)}
+                env |= gpus.socket_environment(rank, "eth0" if link else "lo")
                 if link:
                     ranks.append(links.start_host(rank, link, command, env))
                 else:
@@ -47,11 +51,15 @@ def _start_ranks(count: int, link: str | None) -> None:
 
 
 def run(
-    parser: argparse.ArgumentParser, main: Callable[[argparse.Namespace], None], ranks: int = 2
+    parser: argparse.ArgumentParser,
+    main: Callable[[argparse.Namespace], None],
+    ranks: int = 2,
+    devices: tuple[str, ...] = ("cpu", "cuda"),
 ) -> None:
-    """Parses the command line, and calls `main` on every rank of a gloo group."""
+    """Parses the command line, and calls `main` on every rank of a stock group."""
     parser.add_argument("--ranks", type=positive, help=f"how many to start (default: {ranks})")
     parser.add_argument("--link", metavar="RATE", help="each rank's link, such as 1gbit")
+    parser.add_argument("--device", choices=devices, default="cpu")
     args = parser.parse_args()
     if "RANK" not in os.environ:
         try:
@@ -66,10 +74,26 @@ def run(
     if _STORE not in os.environ and (args.ranks or args.link):
         parser.error("--ranks and --link start ranks of their own: drop them, or drop torchrun")
     rank, args.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", os.environ.get(_STORE), timedelta(minutes=5), args.ranks, rank)
+    gpus.select_device(args.device, int(os.environ.get("LOCAL_RANK", rank)))
+    backend = "gloo" if args.device == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, os.environ.get(_STORE), timedelta(minutes=5), args.ranks, rank)
     main(args)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def now(args: argparse.Namespace) -> float:
+    """The time once the device has finished."""
+    if args.device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def stock_peers(args: argparse.Namespace) -> tuple[str, str, Callable[..., Any]]:
+    """The name of the plain backend, and the name and function of torch's 16-bit hook."""
+    if args.device == "cuda":
+        return "nccl", "bf16 hook", default_hooks.bf16_compress_hook
+    return "gloo", "fp16 hook", default_hooks.fp16_compress_hook
 
 
 def slowest(seconds: list[float]) -> list[float]:

@@ -61,7 +61,9 @@ class Report:
         self._path = args.json
         self._rows: list[dict[str, object]] = []
         machine = {"processor": _processor(), "cores": os.cpu_count(), **describe_build()}
-        del machine["module"]
+        del machine["module"], machine["CUDA kernels"]
+        if torch.cuda.is_initialized():
+            machine["GPU"] = torch.cuda.get_device_name()
         arguments = {key: value for key, value in vars(args).items() if key != "json"}
         self._header = {
             "version": FORMAT_VERSION,

@@ -43,7 +43,9 @@ def all_reduce(
             f"cannot compress {_describe(tensor)}: expected a plain, dense tensor of float32, "
             "float16 or bfloat16; use torch.distributed.all_reduce"
         )
-    work = engine_for(resolve_group(group), tensor.device, settings).all_reduce(tensor, settings, average)
+    work = engine_for(resolve_group(group), tensor.device, settings).all_reduce(
+        tensor, settings, average
+    )
     if async_op:
         return work
     work.wait()

@@ -91,8 +91,8 @@ def _check_usable(group: dist.ProcessGroup, device: torch.device) -> None:
     served = sorted(each.type for each in group._device_types)
     if device.type not in served:
         raise ValueError(
-            f"cgx: this group carries {' and '.join(served)} tensors, and got a tensor on {device}: "
-            "move the tensor, or use a group with a backend for it"
+            f"cgx: this group carries {' and '.join(served)} tensors, and got a tensor on "
+            f"{device}: move the tensor, or use a group with a backend for it"
         )
 
 
@@ -104,7 +104,7 @@ def _connect(
         return _C.Engine.over_nccl(backend, settings, load_kernels)
     if isinstance(backend, dist.ProcessGroupGloo):
         # A dead peer fails this at once. In the store it would only be late.
-        backend.barrier().wait()
+        backend.barrier().wait()  # type: ignore[attr-defined]
     place = (group.rank(), group.size(), timeout_of(group))
     return make_gloo_engine(fresh_store(group.get_group_store(), *place), *place, settings)
 

@@ -4,6 +4,8 @@ import hypothesis
 import pytest
 import torch
 
+from tests import devices
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -13,3 +15,21 @@ torch.set_num_threads(1)
 def no_cgx_variables(monkeypatch):
     for name in [name for name in os.environ if name.startswith("CGX_")]:
         monkeypatch.delenv(name)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="cuda runs the tests marked any_device or gpu")
+
+
+def pytest_configure(config):
+    os.environ[devices.VARIABLE] = config.getoption("device")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if item.get_closest_marker("gpu"):
+            return devices.kind() == "cuda"
+        return devices.kind() == "cpu" or item.get_closest_marker("any_device")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)

@@ -17,6 +17,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from benchmarks import gpus
+from tests import devices
+
 ROOT = Path(__file__).resolve().parent.parent
 
 # Ranks fork from a server that has already paid for these imports.
@@ -30,9 +33,12 @@ def _rank_main(function, args, rank, world, backend, folder, env, group_timeout)
     torch.set_num_threads(1)
     dist.set_debug_level_from_env()
     try:
+        if devices.kind() == "cuda" and torch.cuda.device_count() < world:
+            os.environ.update(gpus.socket_environment(rank))
+        gpus.select_device(devices.kind(), rank)
         if backend:
             dist.init_process_group(
-                backend,
+                devices.stock_backend() if backend == "stock" else backend,
                 init_method=f"file://{folder}/store",
                 rank=rank,
                 world_size=world,

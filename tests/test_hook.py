@@ -15,6 +15,7 @@ import cgx_py
 from benchmarks import sockets
 from tests.codec import reference
 from tests.codec.kernels import CODECS, make_layer
+from tests.devices import here
 from tests.ranks import random_values, raw, run_ranks, squared_error
 
 
@@ -26,9 +27,10 @@ class Net(nn.Module):
         self.body = nn.Sequential(nn.Linear(50, 120), *(nn.Linear(120, 120) for _ in range(depth)))
         self.norm = nn.LayerNorm(120)
         self.head = nn.Linear(120, 4)
+        here(self)
 
     def forward(self, seed):
-        tokens = torch.randint(100, (32,), generator=torch.Generator().manual_seed(seed))
+        tokens = here(torch.randint(100, (32,), generator=torch.Generator().manual_seed(seed)))
         x = self.embed(tokens)
         for layer in self.body:
             x = layer(x).tanh()
@@ -38,7 +40,7 @@ class Net(nn.Module):
 def gradients(model, seed):
     model.zero_grad()
     model(seed).backward()
-    return [parameter.grad.clone() for parameter in model.parameters()]
+    return [parameter.grad.to("cpu", copy=True) for parameter in model.parameters()]
 
 
 def exact_average(model, world, seed=0):
@@ -65,12 +67,13 @@ def follows_the_reference(rank, world, codec, dtype):
     return calls
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     ("world", "backend", "codec", "dtype"),
     [
         (2, "gloo", "hadamard", torch.float32),
         (3, "cgx", "hadamard", torch.bfloat16),
-        (4, "cgx", "maxmin", torch.float32),
+        (4, "stock", "maxmin", torch.float32),
         (2, "cgx", "maxmin", torch.float16),
     ],
     ids=str,
@@ -94,9 +97,9 @@ def train_with_delays(rank, world, codec, delay_seed, options):
 
 
 @pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.any_device), 4])
 def test_replicas_stay_identical_with_many_buckets_and_random_delays(world, codec):
-    many = run_ranks(train_with_delays, world, codec, 0, {"bucket_cap_mb": 0.01}, backend="gloo")
+    many = run_ranks(train_with_delays, world, codec, 0, {"bucket_cap_mb": 0.01}, backend="stock")
     few = run_ranks(train_with_delays, world, codec, 1, {"gradient_as_bucket_view": True})
     assert len({weights for weights, _ in many + few}) == 1
     assert many[0][1] > 5 * 20 > few[0][1]
@@ -118,6 +121,7 @@ def learns(rank, world):
     assert losses[4] != losses[32] and losses[4] == pytest.approx(losses[32], rel=0.1)
 
 
+@pytest.mark.any_device
 def test_training_follows_exact_training():
     run_ranks(learns, 2)
 
@@ -141,7 +145,8 @@ def many_states(rank, world):
     assert len(shared.stats()["layers"]) == len(truth[0]) + len(truth[1])
 
 
-@pytest.mark.parametrize("backend", ["cgx", "gloo"])
+@pytest.mark.any_device
+@pytest.mark.parametrize("backend", ["cgx", "stock"])
 def test_several_models_and_states(backend):
     run_ranks(many_states, 2, backend=backend)
 
@@ -193,14 +198,32 @@ def test_a_state_can_be_made_before_its_group(tmp_path):
 def on_subgroups(rank, world):
     group, _ = dist.new_subgroups(2)
     ddp = DistributedDataParallel(Net(), process_group=group)
-    cgx_py.register(ddp)
+    with pytest.raises(ValueError, match="not the group that `model` uses"):
+        cgx_py.CGXState(dist.group.WORLD, model=ddp)
+    if rank < 2:
+        cgx_py.register(ddp)
+    else:
+        ddp.register_comm_hook(cgx_py.CGXState(model=ddp), cgx_py.cgx_hook)
     truth = exact_average(Net(), 2, seed=rank // 2 * 2)
     assert 1e-4 < squared_error(gradients(ddp, rank)[1], truth[1]) < 0.03
 
 
-@pytest.mark.parametrize("backend", ["cgx", "gloo"])
+@pytest.mark.any_device
+@pytest.mark.parametrize("backend", ["cgx", "stock"])
 def test_register_uses_the_group_of_the_model(backend):
     run_ranks(on_subgroups, 4, backend=backend)
+
+
+def argument_settles_a_conflict(rank, world):
+    ddp = DistributedDataParallel(Net())
+    state = cgx_py.register(ddp, codec="maxmin")
+    gradients(ddp, rank)
+    assert state.stats()["layers"]["embed.weight"]["codec"] == "maxmin"
+
+
+def test_an_argument_settles_conflicting_variables_for_good():
+    env = {"CGX_COMPRESSION_CODEC": "hadamard", "CGX_COMPRESSION_BUCKET_SIZE": "512"}
+    run_ranks(argument_settles_a_conflict, 2, backend="gloo", env=env)
 
 
 def uncompressed_kinds(rank, world):

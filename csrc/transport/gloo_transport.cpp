@@ -53,7 +53,7 @@ void GlooTransport::wait(const c10::intrusive_ptr<c10d::Work>& work) {
   if (!interrupted_) {
     awaited_ = work;
     lock.unlock();
-    completed = work->wait(wait_limit_);
+    completed = work->wait(wait_limit_ != kNoTimeout ? wait_limit_ : timeout_.load());
     lock.lock();
     awaited_.reset();
   }
@@ -64,11 +64,6 @@ void GlooTransport::close() {
   const std::lock_guard lock(mutex_);
   awaited_.reset();
   gloo_.reset();
-}
-
-void GlooTransport::set_timeout(std::chrono::milliseconds timeout) {
-  const std::lock_guard lock(mutex_);
-  if (gloo_) gloo_->setTimeout(timeout);
 }
 
 void GlooTransport::interrupt() {

@@ -1,6 +1,7 @@
 // Point-to-point messages on a gloo backend that nothing else uses.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -15,7 +16,7 @@ class GlooTransport final : public Transport {
   // Messages are offsets into this CPU tensor of bytes.
   void use(at::Tensor scratch) { scratch_ = std::move(scratch); }
 
-  // For the following waits. kNoTimeout means the backend's own.
+  // For the following waits. kNoTimeout means the group's.
   void limit_waits(std::chrono::milliseconds timeout) { wait_limit_ = timeout; }
 
   std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
@@ -25,7 +26,8 @@ class GlooTransport final : public Transport {
   void close();
 
   // These two may be called from any thread.
-  void set_timeout(std::chrono::milliseconds timeout);
+  // gloo's own setTimeout does not reach sends and receives.
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   // Makes the current and all later waits throw.
   void interrupt();
 
@@ -36,6 +38,7 @@ class GlooTransport final : public Transport {
   c10::intrusive_ptr<c10d::Backend> gloo_;
   at::Tensor scratch_;
   std::chrono::milliseconds wait_limit_ = kNoTimeout;
+  std::atomic<std::chrono::milliseconds> timeout_ = kNoTimeout;
   std::mutex mutex_;
   c10::intrusive_ptr<c10d::Work> awaited_;
   bool interrupted_ = false;

@@ -9,6 +9,8 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
+from tests import devices
+from tests.devices import here
 from tests.ranks import random_values, run_ranks
 
 ONE_BIT = {"CGX_COMPRESSION_QUANTIZATION_BITS": "1"}
@@ -17,7 +19,7 @@ SHAPE = (12, 40)
 
 def values(seed, shape=SHAPE):
     """Whole numbers, whose sums are exact in any order but do not survive one bit."""
-    return (random_values(*shape, seed=seed) * 100).round()
+    return here((random_values(*shape, seed=seed) * 100).round())
 
 
 def contiguous(tensor):
@@ -61,7 +63,7 @@ def reductions(rank, world, lay):
 
 def moves(rank, world, lay):
     def blank(shape=SHAPE):
-        return lay(torch.zeros(shape))
+        return lay(here(torch.zeros(shape)))
 
     everyone = torch.stack([values(peer) for peer in range(world)])
     x = lay(values(rank))
@@ -100,14 +102,20 @@ def moves(rank, world, lay):
 
 def point_to_point(rank, world, lay):
     left, right = (rank - 1) % world, (rank + 1) % world
-    for source in (left, None):
+    # NCCL has no receive from any rank, and its sends wait for their receives.
+    for source in (left, None) if devices.kind() == "cpu" else ():
         out = lay(torch.zeros(SHAPE))
         sending = dist.isend(lay(values(rank)), right, tag=3)
         assert dist.recv(out, source, tag=3) == left
         sending.wait()
         assert torch.equal(out, values(left))
 
-    out = lay(torch.zeros(SHAPE))
+    x = lay(values(rank))
+    if rank < 2:
+        dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
+        assert torch.equal(x, values(0))
+
+    out = lay(here(torch.zeros(SHAPE)))
     operations = [
         dist.P2POp(dist.isend, lay(values(rank)), left),
         dist.P2POp(dist.irecv, out, right),
@@ -122,9 +130,9 @@ def the_rest(rank, world):
     dist.all_gather_object(gathered, {"rank": rank})
     assert gathered == [{"rank": peer} for peer in range(world)]
 
-    sparse = values(rank).to_sparse(1)
+    sparse = values(rank).cpu().to_sparse(1)
     dist.all_reduce(sparse)
-    assert torch.equal(sparse.to_dense(), sum(values(peer) for peer in range(world)))
+    assert torch.equal(sparse.to_dense(), sum(values(peer).cpu() for peer in range(world)))
 
     dist.barrier()
     dist.barrier(async_op=True).wait()
@@ -133,12 +141,14 @@ def the_rest(rank, world):
 
 
 def everything(rank, world):
-    for lay in (contiguous, transposed, gapped):
+    # On a GPU it behaves as NCCL does, which needs contiguous tensors.
+    for lay in (contiguous, transposed, gapped) if devices.kind() == "cpu" else [contiguous]:
         for check in (reductions, moves, point_to_point):
             check(rank, world, lay)
     the_rest(rank, world)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("world", [2, 3])
 def test_every_call_is_exact_on_any_layout(world):
     run_ranks(everything, world, env=ONE_BIT)
@@ -162,7 +172,7 @@ def functional_calls(rank, world):
     everyone = [values(peer) for peer in range(world)]
     x = values(rank)
     assert len(functional.all_reduce(x, "sum", group).unique()) == 2
-    assert (functional.all_reduce(torch.full((999,), rank * 2.0), "avg", group) == 1).all()
+    assert (functional.all_reduce(x.new_full((999,), rank * 2.0), "avg", group) == 1).all()
     assert torch.equal(functional.all_reduce_coalesced([x, x], "sum", group)[1], sum(everyone))
     assert torch.equal(functional.all_gather_tensor(x, 0, group), torch.cat(everyone))
     both = functional.all_gather_into_tensor_coalesced([x, -x], group)
@@ -174,6 +184,7 @@ def functional_calls(rank, world):
     assert torch.equal(functional.broadcast(x, 1, group), values(1))
 
 
+@pytest.mark.any_device
 def test_functional_collectives():
     run_ranks(functional_calls, 2, env=ONE_BIT)
 
@@ -213,8 +224,14 @@ def barrier_after_compressed(rank, world):
     dist.barrier()
     assert tensors[-1][-1] == world
 
+    strided, outs = transposed(values(rank)), [torch.zeros(3) for _ in range(world)]
+    dist.all_reduce(strided, dist.ReduceOp.MAX, async_op=True)
+    dist.all_to_all(outs, [torch.ones(3)] * world, async_op=True)
+    dist.barrier()
+    assert torch.equal(strided, values(0).maximum(values(1))) and torch.cat(outs).all()
 
-def test_a_barrier_waits_for_compressed_calls():
+
+def test_a_barrier_waits_for_calls_whose_work_was_dropped():
     run_ranks(barrier_after_compressed, 2, env=ONE_BIT)
 
 
@@ -223,7 +240,7 @@ def bad_outputs(rank, world):
         dist.broadcast(torch.zeros(1).expand(5), 0)
     with pytest.raises(ValueError, match=r"1 inputs and 1 outputs: .* 2 ranks"):
         dist.all_to_all([torch.zeros(1)], [torch.zeros(1)])
-    with pytest.raises(ValueError, match="takes no pg_options"):
+    with pytest.raises(ValueError, match="takes no pg_options but NCCL"):
         dist.new_group(pg_options=dist.ProcessGroupGloo._Options())
     the_rest(rank, world)
 

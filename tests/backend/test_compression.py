@@ -12,6 +12,7 @@ import cgx_py
 from tests.backend.test_collectives import ONE_BIT, gapped, values
 from tests.codec import reference
 from tests.codec.kernels import DTYPES, make_layer
+from tests.devices import here
 from tests.ranks import random_values, raw, run_ranks, squared_error
 
 BITS = "CGX_COMPRESSION_QUANTIZATION_BITS"
@@ -30,16 +31,18 @@ def what_qualifies(rank, world):
     os.environ[BITS] = "1"
     assert not any(is_exact(dtype=dtype) for dtype in DTYPES)
     assert all(is_exact(dtype=dtype) for dtype in (torch.float64, torch.int32, torch.int64))
+    assert is_exact(dtype=torch.complex64)
     assert is_exact(length=15) and not is_exact(length=16)
 
     x = gapped(values(rank))
     dist.all_reduce(x, dist.ReduceOp.AVG)
     layer = make_layer("maxmin", 1, row_width=40, uses=4)
-    assert raw(x) == raw(reference.all_reduce(layer, [values(0), values(1)], 2).result)
+    assert raw(x) == raw(reference.all_reduce(layer, [values(0).cpu(), values(1).cpu()], 2).result)
     os.environ[BITS] = "32"
     assert is_exact()
 
 
+@pytest.mark.any_device
 def test_only_float_sums_of_16_or_more_are_compressed():
     run_ranks(what_qualifies, 2)
 
@@ -102,12 +105,13 @@ def test_exact_side_group_and_a_bound_state():
 
 
 def ddp_without_hook(rank, world):
-    ddp = DistributedDataParallel(torch.nn.Linear(100, 100, bias=False))
+    ddp = DistributedDataParallel(here(torch.nn.Linear(100, 100, bias=False)))
     inputs = [random_values(100, 100, seed=peer) for peer in range(world)]
-    ddp(inputs[rank]).backward(torch.eye(100))
+    ddp(here(inputs[rank])).backward(here(torch.eye(100)))
     assert 1e-3 < squared_error(ddp.module.weight.grad, sum(inputs) / world) < 0.05
     return raw(ddp.module.weight.grad)
 
 
+@pytest.mark.any_device
 def test_ddp_on_the_backend_alone():
     assert len(set(run_ranks(ddp_without_hook, 3, env={BITS: "4"}))) == 1

@@ -5,6 +5,7 @@ import torch
 from cgx_py import _C
 from cgx_py._cuda import load_kernels
 from tests.codec import reference
+from tests.devices import here
 from tests.ranks import raw
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -38,7 +39,7 @@ def guarded_copy(values, misalignment):
 
 def all_reduce(layer, inputs, divisor, owner=0, misalignment=0, **options):
     """Returns a trace like the reference's, after checking that all ranks ended alike."""
-    world = len(inputs)
+    world, inputs = len(inputs), list(map(here, inputs))
     passes = [local_pass(layer, inputs[0], rank, world, owner, **options) for rank in range(world)]
     data, buffers = zip(*(guarded_copy(values, misalignment) for values in inputs), strict=True)
     # Stale bytes must not leak into a message.
@@ -55,7 +56,7 @@ def all_reduce(layer, inputs, divisor, owner=0, misalignment=0, **options):
     for buffer in buffers:
         assert (buffer[:misalignment] == 7).all() and (buffer[-64:] == 7).all()
     scattered = [raw(inbox[rank]) if rank in peers else b"" for rank in range(world)]
-    return reference.Trace(scattered, raw(outbox[owner]), data[owner])
+    return reference.Trace(scattered, raw(outbox[owner]), data[owner].cpu())
 
 
 def quantize_once(layer, values):

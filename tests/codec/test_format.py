@@ -1,4 +1,4 @@
-"""Every instruction set that runs here gives the reference's bytes."""
+"""Every instruction set that runs here, or the chosen device, gives the reference's bytes."""
 
 import hashlib
 
@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cgx_py import _C
+from tests import devices
 from tests.codec import kernels, reference
 from tests.codec.kernels import CODECS, DTYPES, make_layer
 from tests.codec.samples import KINDS, sample
@@ -16,13 +17,14 @@ from tests.ranks import raw
 
 def check(layer, inputs, divisor, owner, misalignment=0):
     expected = reference.all_reduce(layer, inputs, divisor, owner)
-    for isa in _C.supported_isas():
+    for isa in _C.supported_isas()[: None if devices.kind() == "cpu" else 1]:
         got = kernels.all_reduce(layer, inputs, divisor, owner, misalignment, isa=isa)
         assert got.scattered == expected.scattered, isa
         assert got.gathered == expected.gathered, isa
         assert raw(got.result) == raw(expected.result), isa
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("codec", [*CODECS, "stochastic"])
@@ -33,12 +35,29 @@ def test_every_width_and_dtype(codec, bits, dtype):
     check(layer, inputs, divisor=3, owner=bits % 3)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("codec", [*CODECS, "exact"])
 def test_every_kind_of_value(codec, kind, dtype):
     inputs = [sample(kind, 5000, dtype, seed) for seed in range(2)]
     check(make_layer(codec, 3, row_width=7), inputs, divisor=1, owner=1)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_small_cases_of_every_path(dtype):
+    """Few enough to run under compute-sanitizer."""
+    cases = [
+        (make_layer("hadamard", 3, row_width=48), 8192 + 130, 0),
+        (make_layer("hadamard", 8, row_width=1), 700, 1),
+        (make_layer("maxmin", 4, row_width=48), 8192 + 512, 0),
+        (make_layer("maxmin", 5, bucket_size=100, stochastic=True), 1050, 3),
+        (reference.Layer(), 300, 0),
+    ]
+    for owner, (layer, length, misalignment) in enumerate(cases):
+        inputs = [sample(kind, length, dtype, 0) for kind in ("zero_rows", "uneven", "zero_rows")]
+        check(layer, inputs, 1, owner % 3, misalignment)
 
 
 @st.composite
@@ -59,6 +78,7 @@ def layers(draw):
     )
 
 
+@pytest.mark.any_device
 @settings(max_examples=300)
 @given(
     layer=layers(),
@@ -74,6 +94,7 @@ def test_any_layer(layer, dtype, length, kinds, average, choice):
     check(layer, inputs, world if average else 1, choice % world, misalignment=choice % 9)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_16_bit_value_converts_like_torch(dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
@@ -106,6 +127,7 @@ def test_flushing_denormals_does_not_change_the_bytes(codec):
     assert got.gathered == expected.gathered
 
 
+@pytest.mark.any_device
 def test_a_change_of_format_comes_with_a_new_version():
     digest = hashlib.sha256()
     x = (torch.arange(9000) * 7919 % 1009 - 500) * (torch.arange(9000) // 300 % 5) / 64

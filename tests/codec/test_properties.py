@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from cgx_py import _C
 from tests.codec.kernels import CODECS, DTYPES, all_reduce, local_pass, make_layer, quantize_once
 from tests.codec.samples import sample
+from tests.devices import here
 from tests.ranks import random_values, squared_error
+
+pytestmark = pytest.mark.any_device
 
 # The squared error of the best uniform quantizer of a unit Gaussian, for 1 to 8 bits.
 GAUSSIAN_ERROR = [0.3634, 0.1188, 0.03744, 0.01154, 0.003495, 0.00104, 0.000304, 0.0000877]
@@ -151,8 +154,8 @@ def test_skipped_buckets_are_exact(codec):
 
 
 def test_impossible_widths_decode_to_nan():
-    x = torch.zeros(256)
+    x = here(torch.zeros(256))
     coder = local_pass(make_layer("hadamard", 2), x, 1, 2, 0)
-    box = torch.full((2, coder.slot_bytes), 0x3C, dtype=torch.uint8)  # widths 12 and 3 of 4 in all
+    box = x.new_full((2, coder.slot_bytes), 0x3C, dtype=torch.uint8)  # widths 12 and 3 of 4 in all
     coder.run(_C.Pass.decode, x, box, box)
     assert x.isnan().all()

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from cgx_py._engines import cgx_backend
 from tests.codec import reference
 from tests.codec.kernels import CODECS, DTYPES, make_layer
 from tests.codec.samples import sample
+from tests.devices import here
 from tests.ranks import random_values, raw, run_ranks, squared_error
 
 SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
@@ -26,7 +28,7 @@ def reference_cases(rank, world):
     for call, length in enumerate(lengths * 2):
         codec, bits, dtype = CODECS[call // len(lengths)], call % 8 + 1, DTYPES[call % 3]
         inputs = [sample("uneven", length, dtype, call + peer) for peer in range(world)]
-        tensor, op = inputs[rank].clone(), [SUM, AVG][call % 2]
+        tensor, op = here(inputs[rank].clone()), [SUM, AVG][call % 2]
         cgx_py.all_reduce(tensor, bits, op, codec=codec, seed=5)
         results.append(raw(tensor))
         if call % world == rank:  # the reference is slow, so the ranks share it out
@@ -36,20 +38,22 @@ def reference_cases(rank, world):
     return b"".join(results)
 
 
-@pytest.mark.parametrize(("world", "backend"), [(2, "cgx"), (3, "gloo"), (4, "cgx"), (5, "gloo")])
+@pytest.mark.any_device
+@pytest.mark.parametrize(("world", "backend"), [(2, "cgx"), (3, "stock"), (4, "cgx"), (5, "gloo")])
 def test_any_length_matches_the_reference(world, backend):
     assert len(set(run_ranks(reference_cases, world, backend=backend))) == 1
 
 
 def nothing_to_do(rank, world):
-    x = random_values(10000, seed=0)
+    x = here(random_values(10000, seed=0))
     tensor = x.clone()
     cgx_py.all_reduce(tensor, bits=1, async_op=True).wait()
     assert torch.equal(tensor, x) == (world == 1)
-    cgx_py.all_reduce(torch.empty(0))
-    cgx_py.all_reduce(torch.empty(0, 32))
+    cgx_py.all_reduce(x.new_empty(0))
+    cgx_py.all_reduce(x.new_empty(0, 32))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("world", [1, 2])
 def test_one_rank_is_exact_and_empty_tensors_pass(world):
     run_ranks(nothing_to_do, world)
@@ -58,13 +62,13 @@ def test_one_rank_is_exact_and_empty_tensors_pass(world):
 def many_pieces(rank, world):
     results = []
     for bits in (8, 32, 1):
-        tensor = random_values(3_000_001, seed=rank)
+        tensor = here(random_values(3_000_001, seed=rank))
         cgx_py.all_reduce(tensor, bits, SUM)
         results.append(raw(tensor))
     return results, cgx_backend(dist.group.WORLD).engine(tensor.device).scratch_bytes
 
 
-@pytest.mark.parametrize("world", [2, 3, 7])
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.any_device), 3, 7])
 def test_the_scratch_cap_holds_and_changes_no_result(world):
     capped = run_ranks(many_pieces, world, env=SMALLEST_SCRATCH)
     roomy = run_ranks(many_pieces, world)
@@ -109,10 +113,10 @@ def in_flight(rank, world, delay_seed):
     tensors, works = [], []
     for call in range(40):
         time.sleep(delays.choice([0, 0, 0.001, 0.01]))
-        tensors.append(random_values(100 + call * 9001, seed=call * 10 + rank))
+        tensors.append(here(random_values(100 + call * 9001, seed=call * 10 + rank)))
         works.append(cgx_py.all_reduce(tensors[-1], 6, SUM, async_op=True, codec=CODECS[call % 2]))
         if call % 7 == 0:  # exact traffic in between
-            count = torch.tensor(1)
+            count = here(torch.tensor(1))
             dist.all_reduce(count)
             assert count == world
     for work in delays.sample(works, len(works)):
@@ -123,7 +127,7 @@ def in_flight(rank, world, delay_seed):
     return raw(torch.cat(tensors))
 
 
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.any_device), 4])
 def test_many_calls_in_flight_with_random_delays(world):
     runs = [run_ranks(in_flight, world, seed, env=SMALLEST_SCRATCH) for seed in range(2)]
     assert len({result for run in runs for result in run}) == 1
@@ -147,7 +151,7 @@ def test_a_call_returns_before_its_peers_arrive():
 
 
 def any_tensor(rank, world):
-    base = random_values(64, 200, seed=rank)
+    base = here(random_values(64, 200, seed=rank))
     untouched = base[:, 1::2].clone()
     contiguous = base[:, ::2].contiguous()
     cgx_py.all_reduce(base[:, ::2])
@@ -155,20 +159,21 @@ def any_tensor(rank, world):
     assert torch.equal(base[:, ::2], contiguous) and torch.equal(base[:, 1::2], untouched)
 
     # Ranks may lay the same shape out differently.
-    x = torch.arange(1024.0).view(32, 32)
+    x = here(torch.arange(1024.0).view(32, 32))
     mixed = torch.nn.Parameter(x.T.contiguous().T if rank else x.clone())
     cgx_py.all_reduce(mixed, bits=32)
     assert torch.equal(mixed, x)
     with torch.inference_mode():
-        frozen = torch.full((32, 64), rank * 2.0).T
+        frozen = x.new_full((32, 64), rank * 2.0).T
     cgx_py.all_reduce(frozen)
     assert (frozen == 1).all()
 
-    table = random_values(100, 24, seed=rank) * (torch.arange(100) % 3 == 0)[:, None]
+    table = here(random_values(100, 24, seed=rank) * (torch.arange(100) % 3 == 0)[:, None])
     cgx_py.all_reduce(table, codec="hadamard")
     assert table[::3].any(1).all() and not table[1::3].any()
 
 
+@pytest.mark.any_device
 def test_strided_tensors_parameters_and_zero_rows():
     run_ranks(any_tensor, 2)
 
@@ -250,6 +255,73 @@ def peer_leaves(rank, world, how):
 @pytest.mark.parametrize("how", ["leaves", "stalls"])
 def test_a_missing_peer_is_an_error_that_names_it(how):
     run_ranks(peer_leaves, 2, how, group_timeout=3)
+
+
+def barrier_without_peer(rank, world):
+    if rank == 0:
+        dist.all_reduce(torch.ones(1000), async_op=True)
+        with pytest.raises(RuntimeError, match=r"timed out|Timed out"):
+            dist.barrier(async_op=True).wait(timedelta(seconds=0.1))
+        with pytest.raises(RuntimeError, match=r"rank 1|closed|reset"):
+            dist.barrier()
+    else:
+        time.sleep(1)
+    dist.destroy_process_group()
+
+
+def test_a_barrier_does_not_hide_a_failed_call():
+    run_ranks(barrier_without_peer, 2, env={"CGX_COMPRESSION_QUANTIZATION_BITS": "4"})
+
+
+def shorter_timeout(rank, world, how):
+    group = dist.new_group()
+    cgx_py.all_reduce(torch.ones(100), group=group)
+    if rank == 0:
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=0.2)
+        with pytest.raises(RuntimeError, match="Timed out waiting 200ms"):
+            if how == "call":
+                group.allreduce([torch.ones(100)], options).wait()
+            else:
+                group.set_timeout(options.timeout)
+                cgx_py.all_reduce(torch.ones(100), group=group)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("backend", "how"), [("cgx", "call"), ("cgx", "group"), ("gloo", "group")])
+def test_a_timeout_that_is_set_later_holds(backend, how):
+    run_ranks(
+        shorter_timeout, 2, how, backend=backend, env={"CGX_COMPRESSION_QUANTIZATION_BITS": "4"}
+    )
+
+
+def from_a_callback(rank, world):
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+        cgx_py.all_reduce(torch.ones(100))
+        return
+    first = cgx_py.all_reduce(torch.ones(100), async_op=True).get_future()
+    second = first.then(lambda done: cgx_py.all_reduce(torch.ones(100)))
+    dist.send(torch.zeros(1), 1)
+    with pytest.raises(RuntimeError, match="started from the future callback of another"):
+        second.wait()
+
+
+def test_a_call_from_a_callback_is_refused_rather_than_hanging():
+    run_ranks(from_a_callback, 2)
+
+
+def peer_dies_first(rank, world):
+    if rank == 0:
+        time.sleep(0.5)
+    else:
+        with pytest.raises(RuntimeError, match=r"closed|reset"):
+            cgx_py.all_reduce(torch.ones(100))
+    dist.destroy_process_group()
+
+
+def test_a_peer_that_leaves_before_the_first_call_is_noticed():
+    run_ranks(peer_dies_first, 2, backend="gloo", group_timeout=600, timeout=60)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def cuda_include():
     """Asks nvcc, which may be a wrapper script far from its toolkit."""
     steps = run_command(nvcc(), "--dryrun", "-c", "-x", "cu", os.devnull).stderr
     folders = re.findall(r'"-I([^"]+)"', steps)
-    return next((folder for folder in folders if Path(folder, "cuda_fp16.h").exists()), "/usr/include")
+    return next(
+        (folder for folder in folders if Path(folder, "cuda_fp16.h").exists()), "/usr/include"
+    )
 
 
 def build(folder, *targets, **options):
@@ -109,7 +111,13 @@ def cases(repeats):
 def check_cases(command, repeats=2):
     chosen = list(cases(repeats))
     requests = b"".join(case.request() for case in chosen)
-    result = subprocess.run(command, input=requests, capture_output=True, timeout=900, env={**os.environ, "ASAN_OPTIONS": "detect_stack_use_after_return=0"})
+    result = subprocess.run(
+        command,
+        input=requests,
+        capture_output=True,
+        timeout=900,
+        env={**os.environ, "ASAN_OPTIONS": "detect_stack_use_after_return=0"},
+    )
     assert result.returncode == 0, result.stderr.decode()
     at = 0
     for case in chosen:

@@ -199,6 +199,7 @@ def settings_table():
         default = (
             f"hook {hook}, `all_reduce` {call}, backend {backend}" if hook != backend else hook
         )
+        default = default or "unset"
         key = setting.key and f"`{setting.key}`"
         lines.append(
             f"| `{setting.variable}` | {key} | {setting.allowed} | {default} | {setting.help} |"
