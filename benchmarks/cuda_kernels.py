@@ -14,18 +14,20 @@ from report import CODECS, DTYPES, Report, make_parser, size_in_bytes
 _BUCKET_BYTES = 25 << 20
 
 
-def median_microseconds(action: Callable[[], object], rounds: int) -> float:
-    # Filling this empties the L2 cache, and keeps the GPU busy while the host launches the action.
-    filler = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+def median_microseconds(action: Callable[[], object], rounds: int, repeats: int) -> float:
+    """With repeats, what one leaves unwritten in the L2 cache is charged to the next."""
+    # Reading this empties the cache, and keeps the GPU busy while the host launches the action.
+    filler = torch.zeros(1 << 28, device="cuda")
     times: list[float] = []
     for _ in range(rounds + 1):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        filler.zero_()
+        filler.sum()
         start.record()
-        action()
+        for _ in range(repeats):
+            action()
         end.record()
         end.synchronize()
-        times.append(1e3 * start.elapsed_time(end))
+        times.append(1e3 * start.elapsed_time(end) / repeats)
     return statistics.median(times[1:])
 
 
@@ -34,7 +36,7 @@ def main(args: argparse.Namespace) -> None:
     data = gradient_like(max(1, args.size // dtype.itemsize), dtype).to(device)
     # With two ranks, each pass covers half of the bucket.
     half_bucket = gradient_like(_BUCKET_BYTES // 2 // dtype.itemsize, dtype).to(device)
-    time = functools.partial(median_microseconds, rounds=args.iters)
+    time = functools.partial(median_microseconds, rounds=args.iters, repeats=8)
     copy_speed = 2 * data.nbytes / time(functools.partial(data.clone().copy_, data))
     columns = {"codec": "9", "bits": "4", "copy_GB/s": "10.0f"}
     columns |= {f"{name}/copy": "12.2f" for name in ("encode", "decode", "reduce")}
@@ -47,7 +49,7 @@ def main(args: argparse.Namespace) -> None:
             shares = [
                 size / time(run) / copy_speed for size, run in zip(moved, passes, strict=True)
             ]
-            bucket = sum(map(time, make_passes(half_bucket, codec, bits)[0]))
+            bucket = sum(time(run, repeats=1) for run in make_passes(half_bucket, codec, bits)[0])
             report.add(codec, bits, copy_speed / 1e3, *shares, bucket)
 
 

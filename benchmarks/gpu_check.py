@@ -59,9 +59,10 @@ def plan() -> list[list[Stage]]:
         command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", _sanitizer(), "--tool", tool]
         command += ["--error-exitcode", "1", "--kernel-name", "kns=cgx"]
         small_cases = "tests/codec/test_format.py::test_small_cases_of_every_path"
-        return Stage(tool, [*command, *tests(small_cases)], 200)
+        return Stage(tool, [*command, *tests(small_cases)], 120)
 
-    sizes = ["-b", "16M", "-e", "256M", "-f", "16", "-n", "4", "-w", "1"]
+    # The 4 KiB row shows the latency that ranks add by taking turns on one GPU.
+    sizes = ["-b", "4K", "-e", "256M", "-f", "256", "-n", "4", "-w", "1"]
     return [
         [
             Stage("machine", [sys.executable, "-c", _MACHINE], 60),
@@ -69,15 +70,16 @@ def plan() -> list[list[Stage]]:
         ],
         [Stage("kernel_benchmark", script("cuda_kernels", "--bits", "4", "2", "8"), 50, True)],
         [Stage("allreduce_benchmark", script("allreduce", "--device", "cuda", *sizes), 80, True)],
+        # Apart from the ranks, whose waiting NCCL kernels would slow every synchronization.
         [
-            Stage("codec_tests", tests("tests/codec"), 300),
-            Stage("all_reduce_tests", tests("tests/collective"), 300),
-            Stage("backend_tests", tests("tests/backend"), 300),
-            Stage("hook_tests", tests("tests/test_hook.py"), 300),
-            Stage(
-                "autocast_and_stream_tests", tests("tests/test_amp.py", "tests/test_gpu.py"), 300
-            ),
+            Stage("codec_tests", tests("tests/codec"), 120),
             *map(sanitize, ("memcheck", "racecheck", "synccheck")),
+        ],
+        [
+            Stage("all_reduce_tests", tests("tests/collective"), 300),
+            Stage("backend_tests", tests("tests/backend", "tests/test_gpu.py"), 300),
+            Stage("hook_tests", tests("tests/test_hook.py"), 300),
+            Stage("autocast_tests", tests("tests/test_amp.py"), 300),
         ],
     ]
 

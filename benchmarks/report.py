@@ -63,7 +63,7 @@ class Report:
         machine = {"processor": _processor(), "cores": os.cpu_count(), **describe_build()}
         del machine["module"], machine["CUDA kernels"]
         if torch.cuda.is_initialized():
-            machine["GPU"] = torch.cuda.get_device_name()
+            machine["GPUs"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
         arguments = {key: value for key, value in vars(args).items() if key != "json"}
         self._header = {
             "version": FORMAT_VERSION,

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 import weakref
 from datetime import timedelta
 
@@ -105,6 +106,12 @@ def _connect(
     if isinstance(backend, dist.ProcessGroupGloo):
         # A dead peer fails this at once. In the store it would only be late.
         backend.barrier().wait()  # type: ignore[attr-defined]
+    else:
+        warnings.warn(
+            f'cgx cannot use the backend "{backend.name()}", so compressed calls on this group go '
+            'over gloo: for GPUs, a group on "nccl" or "cgx" is faster',
+            stacklevel=1,
+        )
     place = (group.rank(), group.size(), timeout_of(group))
     return make_gloo_engine(fresh_store(group.get_group_store(), *place), *place, settings)
 

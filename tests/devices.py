@@ -2,8 +2,6 @@
 
 import os
 
-import torch
-
 VARIABLE = "TEST_DEVICE"
 
 
@@ -18,7 +16,3 @@ def here(value):
 
 def stock_backend():
     return "gloo" if kind() == "cpu" else f"cpu:gloo,{kind()}:nccl"
-
-
-def current():
-    return here(torch.empty(0)).device

@@ -33,8 +33,14 @@ def train(rank, world, dtype):
     return b"".join(map(raw, ddp.parameters()))
 
 
+# A backend for each device, with "cgx" for the one under test.
+MIXED = "cpu:cgx,cuda:gloo" if devices.kind() == "cpu" else "cpu:gloo,cuda:cgx"
+
+
 @pytest.mark.parametrize(
-    ("dtype", "backend"), [(torch.float16, "stock"), (torch.bfloat16, "cgx")], ids=str
+    ("dtype", "backend"),
+    [(torch.float16, "stock"), (torch.bfloat16, "cgx"), (torch.float16, MIXED)],
+    ids=str,
 )
 def test_training_learns_and_replicas_stay_identical(dtype, backend):
     assert len(set(run_ranks(train, 2, dtype, backend=backend))) == 1

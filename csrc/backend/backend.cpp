@@ -118,6 +118,13 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   return out_of_place(inner(inputs), &Base::gather, outputs, inputs, opts);
 }
 
+#ifdef CGX_HAS_GATHER_SINGLE
+WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                               const c10d::GatherOptions& opts) {
+  return out_of_place(inner(input), &Base::gather_single, output, input, opts);
+}
+#endif
+
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
   return out_of_place(inner(outputs), &Base::scatter, outputs, inputs, opts);
 }

@@ -84,6 +84,11 @@ def moves(rank, world, lay):
     dist.gather(lay(values(rank)), outs, dst=1)
     assert rank != 1 or torch.equal(torch.stack(outs), everyone)
 
+    if hasattr(dist, "gather_single") and devices.kind() != "cpu":  # gloo has none
+        out = blank((world * SHAPE[0], SHAPE[1])) if rank == 1 else None
+        dist.gather_single(values(rank), out, dst=1)
+        assert rank != 1 or torch.equal(out, everyone.flatten(0, 1))
+
     out = blank()
     dist.scatter(out, [lay(part) for part in everyone] if rank == 1 else None, src=1)
     assert torch.equal(out, values(rank))
