@@ -50,6 +50,16 @@ class StreamWork final : public c10d::Work {
   const c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
+// Newer torch renames the flag.
+template <class Flag = c10::EventFlag>
+constexpr Flag with_timing() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
+
 // A job's time is added to its meter by a later call, once asking for it no longer blocks.
 struct Timing {
   std::shared_ptr<Meter> meter;
@@ -79,11 +89,11 @@ class StreamLane final : public Lane {
     Timing timing{job.meter, nullptr, nullptr};
     if (timing.meter) {
       job.ready->block(context->stream());
-      timing.start = mark(context->stream(), c10::EventFlag::BACKEND_DEFAULT);
+      timing.start = mark(context->stream(), with_timing());
     }
     enqueue(*context, job);
     if (timing.meter) {
-      timing.end = mark(context->stream(), c10::EventFlag::BACKEND_DEFAULT);
+      timing.end = mark(context->stream(), with_timing());
       timings_.push_back(std::move(timing));
     }
     last_stream_ = context->stream();

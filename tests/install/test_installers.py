@@ -1,6 +1,7 @@
 """Real installs into new environments, used from outside the checkout. They need PyPI."""
 
 import concurrent.futures
+import os
 import shutil
 import sys
 import sysconfig
@@ -22,6 +23,13 @@ print(torch.__version__, cgx_py._C.__file__)
 """
 
 
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 class Environment:
     """A new virtual environment that already has this one's torch."""
 
@@ -33,7 +41,11 @@ class Environment:
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
             own = entry.name.startswith(("cgx_py", "__editable__", "cmake", "ninja", "pip"))
             if not own and not (self.site / entry.name).exists():
-                (self.site / entry.name).symlink_to(entry)
+                # Not symbolic links: uv would not see them, and would write through them.
+                if entry.is_dir():
+                    shutil.copytree(entry, self.site / entry.name, copy_function=link_or_copy)
+                else:
+                    link_or_copy(entry, self.site / entry.name)
 
     def run(self, *command):
         env = {"PYTHONPATH": "", "TORCH_EXTENSIONS_DIR": str(self.folder / "cache")}
@@ -43,7 +55,7 @@ class Environment:
         """Returns the module's path and the messages."""
         result = self.run(self.python, "-c", USE)
         version, module = result.stdout.split()
-        assert version == torch.__version__ and (self.site / "torch").is_symlink()
+        assert version == torch.__version__, "the install replaced torch"
         return Path(module), result.stderr
 
 
