@@ -82,11 +82,11 @@ def _keep_new_groups_from_splitting_cgx() -> None:
     """
     find_source = dist.distributed_c10d._get_split_source
 
-    def find_stock_source(group: dist.ProcessGroup) -> Any:
-        source = find_source(group)
+    def find_stock_source(*arguments: Any, **keywords: Any) -> Any:
+        source = find_source(*arguments, **keywords)
         return None if isinstance(source, _C.Backend) else source
 
-    dist.distributed_c10d._get_split_source = find_stock_source  # type: ignore[assignment]
+    dist.distributed_c10d._get_split_source = find_stock_source
 
 
 def register_backend() -> None:

@@ -101,7 +101,7 @@ def _connect(
     group: dist.ProcessGroup, backend: torch._C._distributed_c10d.Backend, settings: _C.Settings
 ) -> _C.Engine:
     apply(settings)
-    if backend.name() == "nccl":
+    if backend.name().startswith("nccl"):  # newer torch has "nccl2" behind that name
         return _C.Engine.over_nccl(backend, settings, load_kernels)
     if isinstance(backend, dist.ProcessGroupGloo):
         # A dead peer fails this at once. In the store it would only be late.

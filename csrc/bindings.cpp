@@ -158,7 +158,7 @@ void bind_engine(py::module_& m) {
         return c10::make_intrusive<Backend>(std::move(gloo), std::move(nccl), settings,
                                             std::move(splitter));
       }))
-      .def("engine", &Backend::engine)
+      .def("engine", &Backend::engine, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("leave_compression_to_hooks", &Backend::leave_compression_to_hooks);
 }

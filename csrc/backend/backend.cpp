@@ -27,12 +27,19 @@ std::vector<const Backend::Route*> Backend::routes() const {
   return nccl_ ? std::vector{&gloo_, &*nccl_} : std::vector{&gloo_};
 }
 
+const Backend::Route& Backend::route(c10::Device device) {
+  if (device.is_cpu() || !nccl_) return gloo_;
+  last_device_ = device;
+  // The first NCCL backend connects at its first call. Its successor, "nccl2", does so when bound.
+  Base& nccl = *nccl_->backend;
+  if (!nccl.getBoundDeviceId() && nccl.getBackendName() != "nccl") nccl.setBoundDeviceId(device);
+  return *nccl_;
+}
+
 Base& Backend::inner(const at::Tensor& tensor) {
   const Route& chosen = route(tensor.device());
-  if (&chosen != &gloo_) {
-    last_device_ = tensor.device();
-    if (coalescing_ && !std::exchange(coalescing_->on_nccl, true))
-      chosen.backend->startCoalescing();
+  if (&chosen != &gloo_ && coalescing_ && !std::exchange(coalescing_->on_nccl, true)) {
+    chosen.backend->startCoalescing();
   }
   return *chosen.backend;
 }
@@ -70,7 +77,6 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
       !ExactScope::active()) {
     const settings::Settings settings = settings_.refreshed();
     if (settings.coding(tensors[0].numel()).codec != Codec::kExact) {
-      if (&route(tensors[0].device()) != &gloo_) last_device_ = tensors[0].device();
       return engine(tensors[0].device())->all_reduce(tensors[0], settings, average, opts.timeout);
     }
   }
@@ -199,6 +205,9 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 // opts.device does not get through torch's dispatcher. Without a named device NCCL would guess one.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   if (!nccl_ || (opts.device_ids.empty() && !getBoundDeviceId())) return barrier_over_gloo(opts);
+  route(getBoundDeviceId()
+            ? *getBoundDeviceId()
+            : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids[0])));
   if (const WorkPtr compressed = gloo_.engine->pending()) compressed->wait();
   if (const WorkPtr compressed = nccl_->engine->pending()) compressed->synchronize();
   return nccl_->backend->barrier(opts);

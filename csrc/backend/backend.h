@@ -34,7 +34,7 @@ class Backend final : public c10d::Backend {
   // Without `nccl`, a device's tensors go over gloo too.
   Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings, Splitter splitter);
 
-  const std::shared_ptr<Engine>& engine(c10::Device device) const { return route(device).engine; }
+  const std::shared_ptr<Engine>& engine(c10::Device device) { return route(device).engine; }
 
   // From now on a hook says what is a gradient, so plain all_reduce stays exact.
   void leave_compression_to_hooks() { compress_ = false; }
@@ -99,9 +99,8 @@ class Backend final : public c10d::Backend {
   void abort() override;
 
  private:
-  const Route& route(c10::Device device) const {
-    return device.is_cpu() || !nccl_ ? gloo_ : *nccl_;
-  }
+  // The route for a call on `device` that is about to be made.
+  const Route& route(c10::Device device);
   std::vector<const Route*> routes() const;
 
   // The backend for a call that is about to be made.

@@ -1,35 +1,35 @@
 """What CGX uses of torch's NCCL backend, checked on any CUDA build of torch, even without a GPU."""
 
 import copy
+import re
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from cgx_py import _backend, _cuda
+from cgx_py import _C, _backend, _cuda
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 
 
-def test_options_reach_the_real_constructor_and_the_users_stay_unchanged(monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("tests/test_gpu.py makes real groups")
-    real, seen = dist.ProcessGroupNCCL, []
+def test_nccl_gets_the_options_that_it_declares_and_the_users_stay_unchanged(monkeypatch):
+    """The real constructor needs a GPU, so its signature stands in for it."""
+    real, calls = dist.ProcessGroupNCCL, []
+    assert re.search(r"store: .*, rank: .*, size: .*, options: ", real.__init__.__doc__)
 
-    def construct(*arguments):
-        seen.append(arguments[-1])
-        return real(*arguments)
+    def construct(store, rank, size, options):
+        calls.append(options)
+        return dist.ProcessGroupGloo(store, 0, 1)
 
     construct.Options = real.Options
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(dist, "ProcessGroupNCCL", construct)
     monkeypatch.setattr(_backend, "can_use_nccl", lambda: True)
     given = real.Options(is_high_priority_stream=True)
     group = _backend._Group("name", 0, 2, [3, 5], timedelta(seconds=7))
-    # The constructor takes the arguments, and gets as far as looking for a GPU.
-    with pytest.raises((ValueError, RuntimeError), match=r"GPU|CUDA|driver"):
-        _backend._make_nccl(dist.HashStore(), group, given, None)
-    [options] = seen
+    _backend._make_nccl(dist.HashStore(), group, given, _C.Settings(_C.Use.backend, {}))
+    [options] = calls
     assert (options.group_name, options.global_ranks_in_group) == ("name", [3, 5])
     assert options._timeout == group.timeout != given._timeout
     assert copy.deepcopy(options).is_high_priority_stream

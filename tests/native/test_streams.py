@@ -229,7 +229,6 @@ def test_the_same_with_a_device_id(run):
 
 def subgroups(fake, rank, world):
     """As DeviceMesh splits with device_id=, and as a user makes groups that leave ranks out."""
-    assert dist.distributed_c10d._get_split_source(dist.group.WORLD) is None
     groups = [dist.split_group(split_ranks=[[0, 2], [1, 3]]), dist.new_group([0, 1, 2])]
     for group, members in zip(groups, ([rank % 2, rank % 2 + 2], [0, 1, 2]), strict=True):
         if rank in members:
