@@ -236,10 +236,12 @@ def test_threads_on_separate_groups():
 def peer_leaves(rank, world, how):
     cgx_py.all_reduce(torch.ones(100))
     if rank == 1:
-        time.sleep(5 if how == "stalls" else 0.2)
+        dist.recv(torch.zeros(1), 0)
+        time.sleep(7 if how == "stalls" else 0)
         dist.destroy_process_group()
         return
     first, queued = (cgx_py.all_reduce(torch.ones(100_000), async_op=True) for _ in range(2))
+    dist.send(torch.zeros(1), 1)
     cause = "Timed out" if how == "stalls" else "closed|reset"
     with pytest.raises(
         dist.DistBackendError, match=f"on rank 0: no exchange with rank 1.*({cause})"
@@ -254,7 +256,7 @@ def peer_leaves(rank, world, how):
 
 @pytest.mark.parametrize("how", ["leaves", "stalls"])
 def test_a_missing_peer_is_an_error_that_names_it(how):
-    run_ranks(peer_leaves, 2, how, group_timeout=3)
+    run_ranks(peer_leaves, 2, how, group_timeout=4)
 
 
 def barrier_without_peer(rank, world):
@@ -262,10 +264,11 @@ def barrier_without_peer(rank, world):
         dist.all_reduce(torch.ones(1000), async_op=True)
         with pytest.raises(RuntimeError, match=r"timed out|Timed out"):
             dist.barrier(async_op=True).wait(timedelta(seconds=0.1))
+        dist.send(torch.zeros(1), 1)
         with pytest.raises(RuntimeError, match=r"rank 1|closed|reset"):
             dist.barrier()
     else:
-        time.sleep(1)
+        dist.recv(torch.zeros(1), 0)
     dist.destroy_process_group()
 
 
