@@ -14,7 +14,7 @@ from ._cuda import load_kernels
 from ._rendezvous import fresh_store
 from ._settings import apply, logger
 
-# More threads than this gain nothing, because memory bandwidth is the limit by then.
+# A piece has about 60 segments per peer, which is too little work to share among more.
 _MOST_THREADS = 4
 
 # By group, then by the name of its backend.
