@@ -29,7 +29,7 @@ std::vector<const Backend::Route*> Backend::routes() const {
 
 const Backend::Route& Backend::route(c10::Device device) {
   if (device.is_cpu() || !nccl_) return gloo_;
-  last_device_ = device;
+  last_used_ = AlignedDevice{device};
   // The first NCCL backend connects at its first call. Its successor, "nccl2", does so when bound.
   Base& nccl = *nccl_->backend;
   if (!nccl.getBoundDeviceId() && nccl.getBackendName() != "nccl") nccl.setBoundDeviceId(device);
@@ -216,7 +216,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
 // It ends only after this rank's earlier calls, as gloo's does, and after all that the current
 // stream has been given, as NCCL's does.
 WorkPtr Backend::barrier_over_gloo(const c10d::BarrierOptions& opts) {
-  if (const c10::Device device = last_device_; !device.is_cpu()) {
+  if (const c10::Device device = last_used_.load().device; !device.is_cpu()) {
     if (const WorkPtr compressed = nccl_->engine->pending()) compressed->synchronize();
     current_stream(device).synchronize();
   }
@@ -280,7 +280,7 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 void Backend::shutdown() {
-  last_device_ = c10::Device(c10::kCPU);
+  last_used_ = AlignedDevice{c10::kCPU};
   for (const Route* each : routes()) {
     each->engine->shutdown();
     each->backend->shutdown();

@@ -128,7 +128,11 @@ class Backend final : public c10d::Backend {
   const settings::Settings settings_;
   const Splitter splitter_;
   std::atomic<bool> compress_ = true;
-  std::atomic<c10::Device> last_device_{c10::Device(c10::kCPU)};
+  // Aligned, or Clang would need libatomic for it.
+  struct alignas(sizeof(c10::Device)) AlignedDevice {
+    c10::Device device;
+  };
+  std::atomic<AlignedDevice> last_used_{AlignedDevice{c10::kCPU}};
   std::optional<Coalescing> coalescing_;
   // torch asks once per device type for the same subgroup.
   c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
