@@ -8,6 +8,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 wire_version: int
+exact_bits: int
 
 # Returns the address of a device's LaunchKernel.
 _KernelLoader = Callable[[torch.device], int]
@@ -154,4 +155,5 @@ class Backend(c10d.Backend):
     def leave_compression_to_hooks(self) -> None: ...
 
 def is_compressible(tensor: torch.Tensor, /) -> bool: ...
+def read_variable(variable: str, /) -> str: ...
 def supported_isas() -> list[str]: ...

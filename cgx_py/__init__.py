@@ -6,10 +6,25 @@ from . import _loader
 globals()["_C"] = _loader.load()
 
 from ._backend import register_backend as _register_backend  # noqa: E402
+from ._codebooks.quantizer import VectorQuantizer  # noqa: E402
+from ._codebooks.sync import sync_codebooks  # noqa: E402
+from ._codebooks.synced import SyncedCodebook  # noqa: E402
+from ._codebooks.wrapping import watch_for_wrappers as _watch_for_wrappers  # noqa: E402
 from ._collectives import all_reduce, exact, side_group  # noqa: E402
 from ._hook import CGXState, cgx_hook, register  # noqa: E402
 
 __version__ = "0.1.0"
-__all__ = ["CGXState", "all_reduce", "cgx_hook", "exact", "register", "side_group"]
+__all__ = [
+    "CGXState",
+    "SyncedCodebook",
+    "VectorQuantizer",
+    "all_reduce",
+    "cgx_hook",
+    "exact",
+    "register",
+    "side_group",
+    "sync_codebooks",
+]
 
 _register_backend()
+_watch_for_wrappers()

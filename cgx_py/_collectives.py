@@ -32,7 +32,7 @@ def all_reduce(
     """
     settings = parse(_C.Use.call, {**compression_params, "bits": bits})
     if _C.ExactScope.active():
-        settings = parse(_C.Use.call, {"bits": 32})
+        settings = parse(_C.Use.call, {**compression_params, "bits": _C.exact_bits})
     average = op == dist.ReduceOp.AVG
     if not (average or op == dist.ReduceOp.SUM):
         raise ValueError(
@@ -72,7 +72,7 @@ def exact() -> Iterator[None]:
 
 
 def _side_backend() -> str:
-    chosen = parse(_C.Use.call, {})["CGX_SIDE_GROUP_BACKEND"].text
+    chosen = _C.read_variable("CGX_SIDE_GROUP_BACKEND")
     if chosen == "nccl" and not can_use_nccl():
         raise ValueError("CGX_SIDE_GROUP_BACKEND=nccl needs a GPU and a torch with NCCL: unset it")
     return chosen or ("cpu:gloo,cuda:nccl" if can_use_nccl() else "gloo")

@@ -2,7 +2,6 @@
 
 # No `from __future__ import annotations`: DDP compares the hook's annotations with real types.
 import dataclasses
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _C
+from ._arguments import whole_number
+from ._codebooks.books import Codebooks
+from ._codebooks.sync import books_for_hook
 from ._engines import cgx_backend, engine_for, resolve_group
 from ._layers import Layer, Layers
 from ._settings import logger, read
@@ -37,6 +39,8 @@ class CGXState:
             on every rank. They beat the `CGX_*` variables, which are read now; only the
             scratch cap is the group's own.
         model: names the parameters in `stats()`, and makes results independent of DDP's options.
+            The hook also updates the codebooks that it finds there.
+        codebooks: what `sync_codebooks` returned, for the hook to update with each step.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class CGXState:
         compression_params: Mapping[str, object] | None = None,
         *,
         model: torch.nn.Module | None = None,
+        codebooks: Codebooks | None = None,
     ) -> None:
         if not isinstance(compression_params, Mapping | None):
             raise TypeError(
@@ -53,13 +58,14 @@ class CGXState:
             )
         if not isinstance(model, torch.nn.Module | None):
             raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
-        self._layer_min_size = _check_size(layer_min_size)
+        self._layer_min_size = whole_number("layer_min_size", layer_min_size, 0)
         self._settings = read(_C.Use.hook, compression_params or {})
         if isinstance(model, DistributedDataParallel):
             if process_group not in (None, model.process_group):
                 raise ValueError("process_group is not the group that `model` uses: leave it out")
-            process_group, model = model.process_group, model.module
-        self._layers = Layers(model)
+            process_group = model.process_group
+        self._codebooks = books_for_hook(model, codebooks)
+        self._layers = Layers(model.module if isinstance(model, DistributedDataParallel) else model)
         self._plans: dict[tuple[object, ...], _CachedPlan] = {}
         self._meter = _C.Meter()
         self._calls = self._bytes_sent = self._bytes_uncompressed = 0
@@ -119,6 +125,8 @@ class CGXState:
 
     def _start(self, bucket: dist.GradBucket) -> dist.Work:
         group = self._group if self._group is not None else self._bind(None)
+        for books in self._codebooks:
+            books._on_bucket(bucket)
         buffer, size = bucket.buffer(), group.size()
         layers = [self._layers[parameter] for parameter in bucket.parameters()]
         work: dist.Work
@@ -141,15 +149,6 @@ class CGXState:
         return work
 
 
-def _check_size(value: int) -> int:
-    try:
-        if not isinstance(value, bool) and operator.index(value) >= 0:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ValueError(f"layer_min_size={value!r}: expected a whole number from 0")
-
-
 def cgx_hook(state: CGXState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Averages a bucket of gradients, compressed. For `ddp.register_comm_hook(state, cgx_hook)`.
 
@@ -169,6 +168,7 @@ def register(
     *,
     layer_min_size: int = _LAYER_MIN_SIZE,
     model: torch.nn.Module | None = None,
+    codebooks: Codebooks | None = None,
     **compression_params: object,
 ) -> CGXState:
     """Compresses the gradients of `ddp` from its next step on, and returns the hook's state.
@@ -182,6 +182,8 @@ def register(
             "DistributedDataParallel first"
         )
     named = ddp if model is None else model
-    state = CGXState(ddp.process_group, layer_min_size, compression_params, model=named)
+    state = CGXState(
+        ddp.process_group, layer_min_size, compression_params, model=named, codebooks=codebooks
+    )
     ddp.register_comm_hook(state, cgx_hook)
     return state

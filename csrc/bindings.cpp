@@ -52,6 +52,8 @@ void bind_settings(py::module_& m) {
       .def_property_readonly("allowed", &allowed)
       .def("default", &default_of);
   m.attr("declarations") = std::vector(std::begin(kDeclarations), std::end(kDeclarations));
+  m.attr("exact_bits") = kExactBits;
+  m.def("read_variable", &read_variable);
 
   py::class_<Value>(m, "Value")
       .def_readonly("text", &Value::text)

@@ -24,7 +24,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Ranks fork from a server that has already paid for these imports.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "cgx_py", "pytest", "hypothesis"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "cgx_py", "pytest", "hypothesis", "vector_quantize_pytorch"]
+)
 
 
 def _rank_main(function, args, rank, world, backend, folder, env, group_timeout):

@@ -32,6 +32,14 @@ def test_example():
     assert last[0] < first[0] / 2 and last[1] > 7
 
 
+def test_vqvae_example(tmp_path):
+    picture = tmp_path / "out.png"
+    out = torchrun(ROOT / "examples" / "vqvae.py", "--steps", 40, "--picture", picture).stdout
+    error, used, ratio = re.search(r"error ([\d.]+), (\d+) of .* ([\d.]+)x", out).groups()
+    assert float(error) < 0.03 and int(used) > 50 and float(ratio) > 6  # the mean colour has 0.11
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def rows_of(path):
     report = json.loads(path.read_text())
     assert report["version"] == 1

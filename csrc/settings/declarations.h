@@ -75,7 +75,7 @@ inline constexpr Declaration kDeclarations[] = {
      .help = "Send each layer's last, partial bucket exact."},
     {.variable = "CGX_SEED", .key = "seed", .kind = Kind::kInteger,
      .defaults = {"0"},
-     .help = "Seeds the codecs. The same on every rank. torch's generators are never used.",
+     .help = "Seeds the codecs and quantize-dropout. The same on every rank. torch's generators are never used.",
      .min = 0, .max = UINT64_MAX},
     {.variable = "CGX_FUSION_BUFFER_SIZE_MB", .key = "", .kind = Kind::kInteger,
      .defaults = {"64"},

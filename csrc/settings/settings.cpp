@@ -21,7 +21,26 @@ size_t find_key(const std::string& key) {
   throw std::invalid_argument("unknown compression setting \"" + key + "\": expected " + known);
 }
 
+size_t find_variable(std::string_view variable) {
+  for (size_t id = 0; id < std::size(kDeclarations); ++id) {
+    if (kDeclarations[id].variable == variable) return id;
+  }
+  throw std::invalid_argument("no setting is called " + std::string(variable));
+}
+
+Value from_environment(size_t id, Use use) {
+  const Declaration& setting = kDeclarations[id];
+  const char* text = std::getenv(std::string(setting.variable).c_str());
+  std::string value = parse(setting, setting.variable, text ? text : "");
+  return value.empty() ? Value{std::string(default_of(setting, use)), Source::kDefault}
+                       : Value{std::move(value), Source::kEnvironment};
+}
+
 }  // namespace
+
+std::string read_variable(std::string_view variable) {
+  return from_environment(find_variable(variable), Use::kHook).text;
+}
 
 std::string_view default_of(const Declaration& setting, Use use) {
   const std::string_view text = setting.defaults[static_cast<size_t>(use)];
@@ -29,7 +48,7 @@ std::string_view default_of(const Declaration& setting, Use use) {
 }
 
 Settings::Settings(Use use, const std::map<std::string, std::string>& arguments) : use_(use) {
-  for (size_t id = 0; id < values_.size(); ++id) read_environment(id);
+  for (size_t id = 0; id < values_.size(); ++id) values_[id] = from_environment(id, use);
   for (const auto& [key, text] : arguments) {
     const size_t id = find_key(key);
     std::string value = parse(kDeclarations[id], key, text);
@@ -38,27 +57,15 @@ Settings::Settings(Use use, const std::map<std::string, std::string>& arguments)
   codec();
 }
 
-void Settings::read_environment(size_t id) {
-  const Declaration& setting = kDeclarations[id];
-  const char* text = std::getenv(std::string(setting.variable).c_str());
-  std::string value = parse(setting, setting.variable, text ? text : "");
-  values_[id] = value.empty() ? Value{std::string(default_of(setting, use_)), Source::kDefault}
-                              : Value{std::move(value), Source::kEnvironment};
-}
-
 Settings Settings::refreshed() const {
   Settings copy = *this;
-  copy.read_environment(kBits);
-  copy.read_environment(kBucketSize);
+  for (const Id id : {kBits, kBucketSize}) copy.values_[id] = from_environment(id, use_);
   copy.codec();
   return copy;
 }
 
 const Value& Settings::get(std::string_view variable) const {
-  for (size_t id = 0; id < values_.size(); ++id) {
-    if (kDeclarations[id].variable == variable) return values_[id];
-  }
-  throw std::invalid_argument("no setting is called " + std::string(variable));
+  return values_[find_variable(variable)];
 }
 
 std::string Settings::describe(Id id) const {

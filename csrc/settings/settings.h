@@ -33,7 +33,6 @@ class Settings {
   Coding coding(int64_t length) const;
 
  private:
-  void read_environment(size_t id);
   std::string describe(Id id) const;
 
   Use use_;
@@ -41,5 +40,8 @@ class Settings {
 };
 
 std::string_view default_of(const Declaration& setting, Use use);
+
+// One variable or its default, for a caller that the others, and their conflicts, do not concern.
+std::string read_variable(std::string_view variable);
 
 }  // namespace cgx::settings
