@@ -17,6 +17,8 @@ from .member import Counter, Member, in_backward
 class _Exchange(NamedTuple):
     parts: Sequence[Tensor]  # of the buffer, one for each counter
     work: dist.Work | None
+    start: list[tuple[Tensor, Tensor]]  # buffers, and what they must hold before the update
+    used: list[Counter]  # by this rank's forwards
 
 
 class Codebooks(Joinable):
@@ -32,7 +34,8 @@ class Codebooks(Joinable):
         self._members = list(members)
         self._counters = [member for member in members if isinstance(member, Counter)]
         self._when = when
-        self._own_group: dist.ProcessGroup | None = None
+        self._given_group: dist.ProcessGroup | None = None
+        self._aligned = False  # all ranks have started from the first rank's buffers
         self._claimed = False  # by a caller or a hook, who will make the steps
         self._hooked = False
         self._joining = False
@@ -54,9 +57,13 @@ class Codebooks(Joinable):
                 "call it after backward()"
             )
         ddp = self._ddp()
-        if self._hooked or (self._joining and ddp and not ddp.require_forward_param_sync):
-            return  # joined ranks follow only the synced iterations
-        if self._joining and not ddp:
+        if self._hooked and (ddp or self._wrapper is None):
+            return
+        if ddp and self._is_joining() and not ddp.require_forward_param_sync:
+            # The last forward was under no_sync or no_grad. Joined ranks follow only synced ones.
+            if not any(member._cgx.pile_up.outside_no_sync for member in self._members):
+                return
+        elif self._is_joining() and not ddp:
             Join.notify_join_context(self)
         self._start()
         self._finish()
@@ -87,6 +94,16 @@ class Codebooks(Joinable):
     def _ddp(self) -> DistributedDataParallel | None:
         return self._wrapper() if self._wrapper else None
 
+    @property
+    def _own_group(self) -> dist.ProcessGroup | None:
+        """The user's, until it is destroyed."""
+        return (
+            self._given_group if self._given_group in dist.distributed_c10d._world.pg_map else None
+        )
+
+    def _is_joining(self) -> bool:
+        return self._joining and bool((self._ddp() or self)._join_config.enable)
+
     def _in_no_sync(self) -> bool:
         ddp = self._ddp()
         return ddp is not None and not ddp.require_backward_grad_sync
@@ -110,6 +127,23 @@ class Codebooks(Joinable):
         # Only all ranks together can make a group. A subgroup serves itself, under exact().
         return group if self._own_group or group.size() < dist.get_world_size() else side_group()
 
+    def _receive_start(self, group: dist.ProcessGroup | None) -> list[tuple[Tensor, Tensor]]:
+        """Collective. Returns the buffers that differ from the first rank's, with its values."""
+        self._aligned = True
+        different = []
+        for member in self._members if group and group.size() > 1 else ():
+            for buffer in filter(torch.numel, member.buffers(recurse=False)):
+                received = buffer.detach().clone(memory_format=torch.contiguous_format)
+                dist.broadcast(received, group=group, group_src=0)
+                if not received.equal(buffer):
+                    member._cgx.tally.forget_assignments()
+                    different.append((buffer.detach(), received))
+        return different
+
+    def _align(self, group: dist.ProcessGroup | None) -> None:
+        for buffer, received in self._receive_start(group):
+            buffer.copy_(received)
+
     def _on_bucket(self, bucket: dist.GradBucket) -> None:
         """The statistics leave before a step's first bucket, and so overlap the whole backward."""
         ddp = self._ddp()
@@ -122,18 +156,20 @@ class Codebooks(Joinable):
             self._start()
         # Checkpointing needs the old codes until the backward ends. Its reentrant form runs inner
         # backward passes, which end earlier, so wait for the last bucket if that is sure to come.
-        if bucket.is_last() or (starts and ddp and ddp.skip_all_reduce_unused_params):
-            if in_backward():
-                torch.autograd.Variable._execution_engine.queue_callback(self._finish)
-            else:
-                self._finish()  # a joined rank
+        if not in_backward():  # a joined rank, which replays every bucket
+            if bucket.is_last():
+                self._finish()
+        elif bucket.is_last() or (starts and ddp and ddp.skip_all_reduce_unused_params):
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
 
     def _start(self) -> None:
         self._finish()  # left over if a backward failed
         parts: Sequence[Tensor] = ()
-        work = None
+        work, start = None, []
         if self._counters:
             group, device = self._group(), self._counters[0]._cgx_device()
+            if not self._aligned:  # no wrapper holds these codebooks
+                start = self._receive_start(group)
             rank, world = (group.rank(), group.size()) if group else (0, 1)
             lengths = [counter._cgx_length() for counter in self._counters]
             buffer = torch.zeros(sum(lengths), dtype=torch.float32, device=device)
@@ -143,9 +179,10 @@ class Codebooks(Joinable):
             if group:
                 with exact():
                     work = dist.all_reduce(buffer, group=group, async_op=True)
+        used = [counter for counter in self._counters if counter._cgx.pile_up.forwards]
         for member in self._members:
             member._cgx.clear()
-        self._exchange = _Exchange(parts, work)
+        self._exchange = _Exchange(parts, work, start, used)
 
     def _finish(self) -> None:
         exchange, self._exchange = self._exchange, None
@@ -153,6 +190,10 @@ class Codebooks(Joinable):
             return
         if exchange.work:
             exchange.work.wait()
+        for buffer, received in exchange.start:
+            buffer.copy_(received)
+        for counter in exchange.used:
+            counter._cgx.stepped = True
         for counter, part in zip(self._counters, exchange.parts, strict=True):
             device = counter._cgx_device()
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -167,7 +208,7 @@ class Shadow(JoinHook):
         if books._when == "forward":
             raise ValueError(
                 'Join cannot follow codebooks synced with when="forward", whose collectives run '
-                'inside each forward: use when="step", or give all ranks as many batches'
+                'inside each forward: use when="step", or drop Join and even out the batches'
             )
         self._books = books
         books._joining = True

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import codes
 from .pile_up import PileUp
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 # Keeps torch.compile out. The public decorator would import the compiler with this package.
 eager = torch._disable_dynamo
+
+# For work that a repeated forward leaves out: selective checkpointing replays results in order.
+unrecorded = _disable_current_modes
 
 
 def in_backward() -> bool:
@@ -32,6 +36,8 @@ class Link:
         self.books: Codebooks | None = None
         self.number = 0  # among the members of `books`
         self.pile_up = PileUp()
+        self.stepped = False  # the codes have changed since the last forward
+        self._known_set: tuple[int, int] | None = None
         self._fitted = 0  # by an evaluation: 1; by a training forward: 2
         # For a codebook that a residual stack shares: what the running forward has assigned so far,
         # and how many layers each earlier forward had.
@@ -47,9 +53,29 @@ class Link:
         self.depths.clear()
         self._fitted = 0
 
+    def begin_forward(self) -> None:
+        if self.stepped and in_backward():
+            raise RuntimeError(
+                "activation checkpointing is repeating a quantizer's forward from before its "
+                "codebook's last update, which would give wrong gradients: add the losses and call "
+                "backward() once, or keep the quantizer out of the checkpointed part"
+            )
+        self.stepped = False
+
     def note_forward(self) -> None:
+        """For one that leaves something to reduce."""
         self.pile_up.note(in_no_sync=bool(self.books and self.books._in_no_sync()))
 
+    def is_set(self, flag: Tensor) -> bool:
+        """Reading a flag makes the host wait for a GPU, so a set one is read only if it changes."""
+        if flag.is_inference():
+            return bool(flag)
+        stamp = flag.data_ptr(), flag._version
+        if stamp != self._known_set:
+            self._known_set = stamp if flag else None
+        return self._known_set is not None
+
+    @unrecorded()
     def provisional_codes(
         self, vectors: Tensor, valid: Tensor, training: bool, iterations: int, cosine: bool = False
     ) -> Tensor | None:

@@ -13,18 +13,16 @@ class PileUp:
         self.clear()
 
     def clear(self) -> None:
-        self._forwards = self._outside_no_sync = 0
+        self.forwards = self.outside_no_sync = 0
 
     def note(self, in_no_sync: bool) -> None:
-        self._forwards += 1
-        self._outside_no_sync += not in_no_sync
-        many = (
-            self._outside_no_sync >= _MOST_FORWARDS or self._forwards >= _MOST_FORWARDS_IN_NO_SYNC
-        )
+        self.forwards += 1
+        self.outside_no_sync += not in_no_sync
+        many = self.outside_no_sync >= _MOST_FORWARDS or self.forwards >= _MOST_FORWARDS_IN_NO_SYNC
         if many and not self._warned:
             self._warned = True
             warnings.warn(
-                f"a quantizer has run {self._forwards} training forwards and nothing has reduced "
+                f"a quantizer has run {self.forwards} training forwards and nothing has reduced "
                 "its statistics, so its codebook is not learning: call cgx_py.register(ddp), or "
                 "call step() on the result of cgx_py.sync_codebooks(model) after each synced "
                 "backward",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arguments import flag, real_number, whole_number
 from . import codes
-from .member import eager, in_backward
+from .member import eager, in_backward, unrecorded
 from .synced import SyncedCodebook
 from .tally import Totals, usable
 
@@ -64,7 +64,6 @@ class VectorQuantizer(SyncedCodebook):
         self.register_buffer("counts", torch.zeros(codebook_size, dtype=torch.float32))
         self.register_buffer("sums", torch.zeros_like(self.codes))
         self.register_buffer("initialized", torch.tensor(not kmeans_init))
-        self._known_initialized: tuple[int, int] | None = None
         self._replay = _Replay()
 
     def extra_repr(self) -> str:
@@ -123,6 +122,7 @@ class VectorQuantizer(SyncedCodebook):
     def _choose(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             vectors = x.float().reshape(-1, self.dim)
+            self._cgx.begin_forward()
             initialized = self._is_initialized()
             if not initialized:
                 self._fit_provisionally(vectors[None], mask)
@@ -144,6 +144,7 @@ class VectorQuantizer(SyncedCodebook):
         if fitted is not None:
             self.codes.copy_(fitted[0])
 
+    @unrecorded()
     def _end_forward(self, counted: bool) -> None:
         link = self._cgx
         alone = not dist.is_initialized() or dist.get_world_size() == 1
@@ -158,13 +159,7 @@ class VectorQuantizer(SyncedCodebook):
             link.note_forward()
 
     def _is_initialized(self) -> bool:
-        """Reading the flag would make the host wait for a GPU, so this reads it when it changes."""
-        if self.initialized.is_inference():
-            return bool(self.initialized)
-        stamp = self.initialized.data_ptr(), self.initialized._version
-        if stamp != self._known_initialized:
-            self._known_initialized = stamp if self.initialized else None
-        return self._known_initialized is not None
+        return self._cgx.is_set(self.initialized)
 
     def _cgx_samples(self) -> int:
         if not self._is_initialized():

@@ -53,7 +53,7 @@ def sync_codebooks(
             "vector-quantize-pytorch's layers and subclasses of cgx_py.SyncedCodebook",
             stacklevel=2,
         )
-    books._own_group, books._claimed = group or books._own_group, True
+    books._given_group, books._claimed = group or books._own_group, True
     if ddp := books._ddp():
         check_group(books, ddp)
     if ddp := wrapper_in(model):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arguments import whole_number
 from . import tally
-from .member import Counter, Link, eager, in_backward
+from .member import Counter, Link, eager, in_backward, unrecorded
 
 
 class SyncedCodebook(Counter):
@@ -49,9 +49,10 @@ class SyncedCodebook(Counter):
                 f"indices are {indices.dtype} of shape {tuple(indices.shape)}: expected integers "
                 f"of shape {tuple(vectors.shape[:-1])}, one for each vector"
             )
+        self._cgx.begin_forward()
         if not self.training or in_backward():
             return
-        with torch.autocast(vectors.device.type, enabled=False):
+        with unrecorded(), torch.autocast(vectors.device.type, enabled=False):
             vectors, indices = vectors.detach().float().reshape(1, -1, self.dim), indices.flatten()
             valid = tally.usable(vectors, None if mask is None else mask.flatten()) & (indices >= 0)
             self._cgx.tally.add(vectors, indices[None], valid)

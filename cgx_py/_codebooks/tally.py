@@ -62,6 +62,9 @@ class Tally:
         # The vectors of highest priority so far, their priorities, and how many were offered.
         self._drawn: tuple[Tensor, Tensor, Tensor] | None = None
 
+    def forget_assignments(self) -> None:
+        self._table = None
+
     def add(self, vectors: Tensor, indices: Tensor, valid: Tensor, weight: float = 1.0) -> None:
         rows = torch.cat([vectors, vectors.new_ones(*valid.shape, 1)], -1)
         rows = rows.masked_fill_(~valid[..., None], 0)

@@ -49,11 +49,18 @@ def adopt(ddp: DistributedDataParallel, model: torch.nn.Module) -> list[Codebook
     for books in found:
         if books._ddp() is ddp:
             continue
+        if (other := books._ddp()) and set(members_of(other)) != set(members_of(model)):
+            raise ValueError(
+                "two DDP wrappers hold quantizers that one sync_codebooks call covers, but each "
+                "makes steps of its own: call sync_codebooks on each wrapped module instead"
+            )
         check_group(books, ddp)
         books._wrapper = weakref.ref(ddp)
         books._parameters = {id(parameter) for parameter in model.parameters()}
         books._hooked = books._joining = False
-        _copy_from_first_rank(books, (books._needs_group() and books._group()) or ddp.process_group)
+        books._align((books._needs_group() and books._group()) or ddp.process_group)
+        for member in books._members:
+            member._cgx.clear()
     if found:
         # The broadcast before each forward would hang a rank that evaluates alone.
         ddp.parameters_to_ignore |= {
@@ -66,19 +73,6 @@ def adopt(ddp: DistributedDataParallel, model: torch.nn.Module) -> list[Codebook
             ddp._assign_modules_buffers()
         ddp.join_hook = _JoinWithCodebooks(ddp)  # type: ignore[method-assign]
     return found
-
-
-def _copy_from_first_rank(books: Codebooks, group: dist.ProcessGroup) -> None:
-    if group.size() == 1:
-        return
-    with torch.no_grad():
-        for member in books._members:
-            member._cgx.clear()
-            for buffer in member.buffers(recurse=False):
-                if buffer.numel():
-                    received = buffer.clone(memory_format=torch.contiguous_format)
-                    dist.broadcast(received, group=group, group_src=0)
-                    buffer.copy_(received)
 
 
 class _InTurn(JoinHook):

@@ -1,6 +1,7 @@
 """The step's one all-reduce, its group, and how codebooks meet DDP and the hook."""
 
 import copy
+import functools
 import gc
 import warnings
 import weakref
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cgx_py
 from tests.codebooks.models import CODES, DIM, AutoEncoder, as_bytes, batch, buffers, library
@@ -271,3 +273,94 @@ def test_second_calls_and_misuse():
     loss.register_hook(lambda _: books.step())
     with pytest.raises(RuntimeError, match="call it after backward"):
         loss.backward()
+
+
+def without_a_wrapper(rank, world):
+    results = []
+    for kind, hooked in (("own", False), ("own", True), ("euclidean", False)):
+        model = AutoEncoder(kind, seed=rank)
+        books = cgx_py.sync_codebooks(model)
+        if hooked:
+            model.encoder = DistributedDataParallel(model.encoder)
+            cgx_py.register(model.encoder, codebooks=books)
+        for step in range(3):
+            model(batch(2 * step + rank, 5)).backward()
+            books.step()
+            results.append(as_bytes(buffers(model)))
+        assert books.steps == 3
+    return results
+
+
+@pytest.mark.any_device
+def test_codebooks_outside_ddp_start_from_the_first_rank():
+    first, second = run_ranks(without_a_wrapper, 2)
+    assert first == second
+
+
+def evaluating_before_the_step(rank, world):
+    model = Recording()
+    books = cgx_py.sync_codebooks(model)
+    ddp = DistributedDataParallel(model)
+    for enable in (True, False):
+        with ddp.join(enable=enable):
+            ddp.train()(batch(rank)).backward()
+            if enable or rank == 0:
+                with torch.no_grad():
+                    ddp.eval()(batch(9))
+            books.step()
+    assert books.steps == 2
+
+
+def test_an_evaluation_between_backward_and_step():
+    run_ranks(evaluating_before_the_step, 2, group_timeout=10)
+
+
+def changing_wrappers_and_groups(rank, world, path):
+    model = Recording()
+    books = cgx_py.sync_codebooks(model, group=dist.new_group())
+    ddp = DistributedDataParallel(model)
+    cgx_py.register(ddp)
+    ddp(batch(rank)).backward()
+    del ddp
+    gc.collect()
+    books.step()
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=world)
+    cgx_py.sync_codebooks(model, group=dist.new_group())
+    DistributedDataParallel(model)(batch(rank)).backward()
+    books.step()
+    assert [int(totals.counts[0]) for totals in model.updates] == [16, 0, 16]
+
+    cgx_py.sync_codebooks(both := Two())
+    first = DistributedDataParallel(both.own)
+    with pytest.raises(ValueError, match="on each wrapped module"):
+        DistributedDataParallel(both.theirs)
+    assert first.module is both.own
+
+
+def test_codebooks_outlive_their_wrapper_and_their_group(tmp_path):
+    run_ranks(changing_wrappers_and_groups, 2, tmp_path / "store")
+
+
+@pytest.mark.parametrize("kind", ["own", "residual"])
+def test_selective_checkpointing_and_a_step_between_forward_and_backward(kind):
+    saved = [
+        torch.ops.aten.addmm.default,
+        torch.ops.aten.bmm.default,
+        torch.ops.aten.sum.dim_IntList,
+    ]
+    selective = functools.partial(create_selective_checkpoint_contexts, saved)
+    model, twin = (AutoEncoder(kind, sampled=True) for _ in range(2))
+    books = cgx_py.sync_codebooks(nn.ModuleList([model, twin]))
+    for step in range(3):
+        checkpoint(model, batch(step), use_reentrant=False, context_fn=selective).backward()
+        twin(batch(step)).backward()
+        books.step()
+        assert torch.equal(model.encoder.weight.grad, twin.encoder.weight.grad)
+
+    first, second = (model(batch(step), reentrant=False) for step in range(2))
+    first.backward()
+    books.step()
+    with pytest.raises(RuntimeError, match=r"before its codebook's last update.*add the losses"):
+        second.backward()

@@ -11,8 +11,16 @@ import torch.distributed as dist
 from torch import nn
 
 import cgx_py
-from tests.codebooks.models import DIM, as_bytes, assert_close, buffers, library, make_quantizer
-from tests.ranks import random_values, run_command
+from tests.codebooks.models import (
+    DIM,
+    as_bytes,
+    assert_close,
+    buffers,
+    expiry,
+    library,
+    make_quantizer,
+)
+from tests.ranks import random_values, raw, run_command
 
 vq = library()
 ADAM = functools.partial(torch.optim.Adam, lr=0.01)
@@ -36,6 +44,54 @@ def test_dropout_at_the_same_depths_matches_the_stock_layer(shared, beam_size):
         books.step()
         assert torch.equal(got[1], expected[1])
         assert_close(buffers(synced), buffers(stock))
+
+
+SMALL = {"dim": 8, "codebook_size": 16}
+STACK = {**SMALL, "num_quantizers": 3}
+OTHER_LAYERS = {
+    "hierarchical": lambda: vq.HierarchicalVQ(**SMALL, scales=(1, 2, 4), accept_image_fmap=True),
+    "sim": lambda: vq.ResidualSimVQ(**STACK, quantize_dropout=True),
+    "diveq": lambda: vq.ResidualVQ(**STACK, diveq=True, shared_codebook=True, **expiry()),
+    "implicit": lambda: vq.ResidualVQ(**STACK, implicit_neural_codebook=True),
+    "bridge": lambda: vq.VectorQuantize(**SMALL, vq_bridge=nn.Linear(8, 8)),
+    "orthogonal": lambda: vq.VectorQuantize(**SMALL, orthogonal_reg_weight=1.0),
+    "stochastic": lambda: vq.VectorQuantize(
+        **SMALL, stochastic_sample_codes=True, straight_through=True, rotation_trick=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LAYERS)
+def test_other_layers_and_options_train_alike_under_checkpointing(name):
+    def train(call):
+        torch.manual_seed(0)
+        layer, gradients = OTHER_LAYERS[name](), []
+        books = cgx_py.sync_codebooks(layer)
+        shape = (3, 8, 4, 4) if name == "hierarchical" else (2, 20, 8)
+        for step in range(3):
+            x = random_values(*shape, seed=step).requires_grad_()
+            values, _, loss = call(layer, x)
+            (values.square().sum() + loss.sum()).backward()
+            books.step()
+            gradients.append(x.grad)
+        assert all(each.isfinite().all() and each.any() for each in gradients)
+        return list(map(raw, gradients)), as_bytes(layer.state_dict())
+
+    checkpointed = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    assert train(checkpointed) == train(lambda layer, x: layer(x))
+
+
+def test_an_update_in_the_forward_of_one_process_has_the_stock_bits():
+    results = []
+    for synced in (False, True):
+        torch.manual_seed(0)
+        layer = make_quantizer("euclidean", sampled=True, kmeans_init=False)
+        if synced:
+            cgx_py.sync_codebooks(layer, when="forward")
+        for step in range(3):
+            layer(vectors(step, 2))  # fewer than the dead codes
+        results.append(as_bytes(layer.state_dict()))
+    assert results[0] == results[1]
 
 
 def test_the_first_forward_leaves_residuals_for_the_next_layer_to_learn():

@@ -63,13 +63,14 @@ def test_it_has_the_bits_of_the_stock_library_on_an_exact_group(world):
 def bad_batches(rank, world):
     results = []
     for kind, options in [*LAYERS[:-1], ("separate", {**SAMPLED, "sync_codebook": False})]:
-        torch.manual_seed(0)
+        torch.manual_seed(0 if "in_place_codebook_optimizer" in options else rank)
         # The library's commitment loss fails on a mask with several heads.
         layer = here(make_quantizer(kind, commitment_weight=0, **options))
         cgx_py.sync_codebooks(layer, when="forward")
+        empty = 0 if "kmeans_init" in options else 2 * world  # the step that all ranks mask
         for step in range(2 * world + 1):
             x = here(random_values(1, 30, DIM, seed=9 * step + rank))
-            mask = here(torch.full((1, 30), step not in (0, rank + 1)))
+            mask = here(torch.full((1, 30), step not in (empty, rank + 1)))
             if step == world + 1 + rank:
                 x[0, :2, 0] = torch.tensor([math.nan, math.inf])
             layer(x, mask=mask)

@@ -84,6 +84,8 @@ def test_ranks_that_differ_neither_hang_nor_drift(world, way):
     ]
     runs += [run(kind, uneven_inputs, join="ddp") for kind in WITHOUT_CODEBOOKS]
     runs += [run("own", uneven_inputs, join="ddp", find_unused_parameters=True)]
+    skip_unused = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    runs += [run("own", uneven_inputs, join="ddp", **skip_unused)]
     runs += [run("own", static_graph=True), run("own", broadcast_buffers=False)]
     for (kind, _, sampled, *_), ranks in zip(runs, check(world, way, runs), strict=True):
         flags = [value for name, value in ranks[0]["end"].items() if "init" in name]

@@ -61,8 +61,12 @@ def find_layers(model: torch.nn.Module, when: str) -> list[torch.nn.Module]:
     return [
         layer
         for _, layer, cls in found
-        if cls.__name__ in _KNOWN or checks.forward_communicates(cls)
+        if cls.__name__ in _KNOWN or checks.communicating_methods(cls)
     ]
+
+
+def _subclass(name: str, *bases: type, **attributes: object) -> type:
+    return type(name, bases, {**attributes, "__module__": __name__})
 
 
 @functools.cache
@@ -70,12 +74,15 @@ def _adapted_class(cls: type, when: str) -> type:
     base = _library_class(cls)
     assert base
     mixin = _MIXINS.get((base.__name__, when), layers.Layer)
-    if mixin is layers.Layer and checks.forward_communicates(base):
+    methods = {name: layers.rerouted_method(name) for name in checks.communicating_methods(base)}
+    if mixin is layers.Layer and methods:
         mixin = per_step.Communicating if when == "step" else per_forward.Communicating
     attributes = {"_cgx_class": cls, "_cgx_library_class": base, "_cgx_when": when}
-    adapted = type(base.__name__, (mixin, base), {**attributes, "__module__": __name__})
+    adapted = _subclass(
+        base.__name__, mixin, _subclass(base.__name__, base, **methods), **attributes
+    )
     # A user's subclass comes first, so that its super() calls arrive at the mixin.
-    return adapted if cls is base else type(cls.__name__, (cls, adapted), {"__module__": __name__})
+    return adapted if cls is base else _subclass(cls.__name__, cls, adapted)
 
 
 def adapt(layer: Any, when: str) -> None:
@@ -86,7 +93,7 @@ def adapt(layer: Any, when: str) -> None:
 
 def warn_about_stock_layers(model: torch.nn.Module) -> None:
     for path, layer, cls in _layers_in(model):
-        communicates = cls.__name__ == "Codebook" or checks.forward_communicates(cls)
+        communicates = cls.__name__ == "Codebook" or checks.communicating_methods(cls)
         if communicates and not isinstance(layer, layers.Layer):
             warnings.warn(
                 f"{path or 'the model'} is a layer of vector-quantize-pytorch that communicates "

@@ -61,8 +61,12 @@ def check_version() -> None:
         )
 
 
-def forward_communicates(cls: Any) -> bool:
-    return not _REROUTED.isdisjoint(globals_used(cls.forward, _REROUTED))
+def communicating_methods(cls: type) -> list[str]:
+    return [
+        name
+        for name, method in vars(cls).items()
+        if inspect.isfunction(method) and not _REROUTED.isdisjoint(globals_used(method, _REROUTED))
+    ]
 
 
 def _is_distributed(value: object) -> bool:
@@ -81,7 +85,7 @@ def check_class(cls: type) -> None:
         if not inspect.isfunction(method) or name in _MAY_COMMUNICATE:
             continue
         used = globals_used(method, _REROUTED)
-        can_reroute = name == "forward" and not hasattr(method, "__wrapped__")
+        can_reroute = not hasattr(method, "__wrapped__")
         if any(map(_is_distributed, used.values())) or not (
             can_reroute or _REROUTED.isdisjoint(used)
         ):

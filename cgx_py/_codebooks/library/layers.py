@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -47,7 +48,7 @@ class Layer(Member):
         return rerouted(getattr(self._cgx_library_class, name), names)(self, *args, **kwargs)
 
     def _cgx_global(self, name: str) -> Any:
-        return self._cgx_library_class.__init__.__globals__[name]
+        return vars(sys.modules[self._cgx_library_class.__module__])[name]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds the stock layer, and loads without CGX."""
@@ -62,7 +63,7 @@ class Layer(Member):
 
 
 class Communicating(Layer):
-    """A layer whose forward agrees on a dropout seed, or on a mean, over the default group."""
+    """A layer that agrees on a dropout seed, or on a mean, over the default group."""
 
     def _cgx_seed(self, device: torch.device) -> int:
         raise NotImplementedError
@@ -70,14 +71,20 @@ class Communicating(Layer):
     def _cgx_mean(self, local: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         raise NotImplementedError
 
+
+def rerouted_method(name: str) -> Any:
+    """Stands in for a method of a `Communicating` layer that uses the seed or the mean."""
+
     @eager
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Communicating, *args: Any, **kwargs: Any) -> Any:
         names = {
             SEED: self._cgx_seed,
             MEAN: lambda local: self._cgx_mean(local, args, kwargs),
             "autocast": _autocast_with_cpu,
         }
-        return self._cgx_call("forward", names, *args, **kwargs)
+        return self._cgx_call(name, names, *args, **kwargs)
+
+    return method
 
 
 class Quantize(Layer):

@@ -133,6 +133,8 @@ class Codebook(_Routed, layers.Codebook):
                 'activation checkpointing would repeat the update of a codebook with when="forward"'
                 ': use when="step", or keep the quantizer out of the checkpointed part'
             )
+        if (books := self._cgx.books) and not books._aligned:
+            books._align(books._group())
         return super().forward(x, *args, **kwargs)
 
     def init_embed_(self, data: Tensor, mask: Tensor | None = None) -> None:
@@ -161,7 +163,9 @@ class Codebook(_Routed, layers.Codebook):
         self, batch_samples: Tensor, batch_mask: Tensor, seq_mask: Tensor | None = None
     ) -> None:
         samples, valid = _finite_part(batch_samples, seq_mask)
-        self._cgx_replace(self._cgx_names(), samples, batch_mask, valid)
+        # The library compares its local sampler by identity, so it must not be copied.
+        local = {"batched_sample_vectors": self._cgx_global("batched_sample_vectors")}
+        self._cgx_replace({**self._cgx_names(), **local}, samples, batch_mask, valid)
 
 
 def _for_each_head(sample: Any, vectors: Tensor, count: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import _C
 from ..._settings import logger
 from .. import codes
-from ..member import Counter, eager, in_backward
+from ..member import Counter, eager, in_backward, unrecorded
 from ..tally import Totals, usable
 from . import layers
 
@@ -51,8 +51,11 @@ class Codebook(layers.Codebook, Counter):
 
     @eager
     def init_embed_(self, data: Tensor, mask: Tensor | None = None) -> None:
-        if self.initted:
+        self._cgx.begin_forward()
+        if self._cgx_initialized():
             return
+        if self.training and not in_backward():
+            self._cgx.note_forward()
         data = data.detach()
         fitted = self._cgx.provisional_codes(
             data, usable(data, mask), self.training, self.kmeans_iters, self.use_cosine_sim
@@ -79,7 +82,7 @@ class Codebook(layers.Codebook, Counter):
                 raise ValueError(f"a forward's {name} cannot wait for the step: {USE_FORWARD}")
         if in_backward() or not (self.ema_update or self.has_dead_code_replacement):
             return
-        with torch.autocast(flatten.device.type, enabled=False):
+        with unrecorded(), torch.autocast(flatten.device.type, enabled=False):
             vectors = flatten.detach()
             counted = vectors, embed_onehot.detach().argmax(-1), usable(vectors, mask)
             if self._cgx.stack is None:
@@ -112,21 +115,25 @@ class Codebook(layers.Codebook, Counter):
         if stack:
             self._cgx_count(stack)
 
+    @unrecorded()
     def _cgx_count(self, stack: list[tuple[Tensor, Tensor, Tensor]]) -> None:
         """The library decays the averages once per layer that shares them. Weighing the layers so,
         and decaying by their number at once, comes to the same."""
         link = self._cgx
-        link.note_forward()
-        if not self.initted:
+        if not self._cgx_initialized():
             return  # these indices are for provisional codes
+        link.note_forward()
         weights = [self.decay**later for later in reversed(range(len(stack)))]
         for (vectors, indices, valid), weight in zip(stack, weights, strict=True):
             link.tally.add(vectors, indices, valid, weight / sum(weights))
             link.tally.offer(vectors, valid, self._cgx_samples())
         link.depths.append(len(stack))
 
+    def _cgx_initialized(self) -> bool:
+        return self._cgx.is_set(self.initted)
+
     def _cgx_samples(self) -> int:
-        if not self.initted:
+        if not self._cgx_initialized():
             return codes.pool_size(self.codebook_size)
         replaces = self.has_dead_code_replacement
         return codes.replacements_per_step(self.codebook_size) if replaces else 0
@@ -140,7 +147,7 @@ class Codebook(layers.Codebook, Counter):
 
     def _cgx_read(self, part: Tensor) -> None:
         totals = self._cgx.tally.read(part[:-2])
-        if not self.initted:
+        if not self._cgx_initialized():
             self._cgx_initialize(totals)
         elif totals.counts.any():
             forwards, depth = part[-2:].tolist()
