@@ -37,6 +37,11 @@ class Pass(enum.Enum):
     encode = ...
     reduce = ...
     decode = ...
+    sum = ...
+
+class Collective(enum.Enum):
+    all_reduce = ...
+    reduce_scatter = ...
 
 class Declaration:
     variable: str
@@ -55,6 +60,7 @@ class Value:
 class Settings:
     codec: Codec
     def __init__(self, use: Use, arguments: Mapping[str, str], /) -> None: ...
+    def with_arguments(self, arguments: Mapping[str, str], /) -> Settings: ...
     def __getitem__(self, variable: str, /) -> Value: ...
     def coding(self, length: int, /) -> Coding: ...
 
@@ -71,6 +77,7 @@ class Coding:
         exact_tail: bool = ...,
         bits: int = ...,
         bucket_size: int = ...,
+        contracts: bool = ...,
     ) -> None: ...
 
 class Span:
@@ -82,6 +89,12 @@ class Span:
         seed: int = ...,
         number: int = ...,
         uses: int = ...,
+        owner: int = ...,
+    ) -> None: ...
+
+class Residuals:
+    def __init__(
+        self, old: torch.Tensor, new: torch.Tensor, loss_scale: torch.Tensor, /
     ) -> None: ...
 
 class LocalPass:
@@ -104,6 +117,7 @@ class LocalPass:
         inbox: torch.Tensor,
         outbox: torch.Tensor,
         divisor: int = ...,
+        residuals: Residuals | None = ...,
     ) -> None: ...
 
 class ExactScope:
@@ -128,9 +142,18 @@ class Engine:
     ) -> Engine: ...
     @staticmethod
     def over_nccl(nccl: c10d.Backend, settings: Settings, load: _KernelLoader, /) -> Engine: ...
-    def plan(self, spans: Sequence[Span], dtype: torch.dtype, /) -> Plan: ...
+    def plan(
+        self, spans: Sequence[Span], dtype: torch.dtype, collective: Collective, /
+    ) -> Plan: ...
     def run_plan(
-        self, tensor: torch.Tensor, plan: Plan, divisor: int, round: int, meter: Meter, /
+        self,
+        tensor: torch.Tensor,
+        plan: Plan,
+        divisor: int,
+        round: int,
+        meter: Meter,
+        residuals: Residuals | None,
+        /,
     ) -> c10d.Work: ...
     def all_reduce(
         self, tensor: torch.Tensor, settings: Settings, average: bool, /

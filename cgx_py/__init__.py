@@ -9,9 +9,12 @@ from ._backend import register_backend as _register_backend  # noqa: E402
 from ._codebooks.quantizer import VectorQuantizer  # noqa: E402
 from ._codebooks.sync import sync_codebooks  # noqa: E402
 from ._codebooks.synced import SyncedCodebook  # noqa: E402
-from ._codebooks.wrapping import watch_for_wrappers as _watch_for_wrappers  # noqa: E402
+from ._codebooks.wrapping import on_new_wrapper as _on_new_wrapper  # noqa: E402
 from ._collectives import all_reduce, exact, side_group  # noqa: E402
-from ._hook import CGXState, cgx_hook, register  # noqa: E402
+from ._fsdp import compress_fsdp  # noqa: E402
+from ._hook import cgx_hook, register  # noqa: E402
+from ._state import CGXState  # noqa: E402
+from ._wrappers import watch_for_wrappers as _watch_for_wrappers  # noqa: E402
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +23,7 @@ __all__ = [
     "VectorQuantizer",
     "all_reduce",
     "cgx_hook",
+    "compress_fsdp",
     "exact",
     "register",
     "side_group",
@@ -27,4 +31,4 @@ __all__ = [
 ]
 
 _register_backend()
-_watch_for_wrappers()
+_watch_for_wrappers(_on_new_wrapper)

@@ -31,6 +31,12 @@ def all_reduce(
     With `async_op` it returns a work to wait for, and `tensor` must be left alone until then.
     """
     settings = parse(_C.Use.call, {**compression_params, "bits": bits})
+    feedback = settings["CGX_COMPRESSION_ERROR_FEEDBACK"]
+    if (feedback.text, feedback.source) == ("1", _C.Source.argument):
+        raise ValueError(
+            "error_feedback needs to tell one tensor from another, which all_reduce cannot: "
+            "leave it out, or use cgx_py.register(ddp)"
+        )
     if _C.ExactScope.active():
         settings = parse(_C.Use.call, {**compression_params, "bits": _C.exact_bits})
     average = op == dist.ReduceOp.AVG

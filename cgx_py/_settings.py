@@ -59,10 +59,13 @@ def _recommend_hadamard() -> None:
     )
 
 
+def as_texts(arguments: Mapping[str, object]) -> dict[str, str]:
+    return {str(key): "" if value is None else str(value) for key, value in arguments.items()}
+
+
 def parse(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
     """Checks the arguments and the environment. None means unset. Raises ValueError."""
-    texts = {str(key): "" if value is None else str(value) for key, value in arguments.items()}
-    return _C.Settings(use, texts)
+    return _C.Settings(use, as_texts(arguments))
 
 
 def apply(settings: _C.Settings) -> None:

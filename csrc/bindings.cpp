@@ -60,6 +60,12 @@ void bind_settings(py::module_& m) {
       .def_readonly("source", &Value::source);
   py::class_<Settings>(m, "Settings")
       .def(py::init<Use, const std::map<std::string, std::string>&>())
+      .def(py::pickle(
+          [](const Settings& settings) { return std::pair(settings.use(), settings.snapshot()); },
+          [](const std::pair<Use, Settings::Snapshot>& saved) {
+            return Settings(saved.first, saved.second);
+          }))
+      .def("with_arguments", &Settings::with)
       .def("__getitem__", &Settings::get)
       .def_property_readonly("codec", &Settings::codec)
       .def("coding", &Settings::coding);
@@ -75,13 +81,18 @@ void bind_codec(py::module_& m) {
   py::enum_<Pass>(m, "Pass")
       .value("encode", Pass::kEncode)
       .value("reduce", Pass::kReduce)
-      .value("decode", Pass::kDecode);
+      .value("decode", Pass::kDecode)
+      .value("sum", Pass::kSum);
+  py::enum_<Collective>(m, "Collective")
+      .value("all_reduce", Collective::kAllReduce)
+      .value("reduce_scatter", Collective::kReduceScatter);
 
   const Coding exact;
   py::class_<Coding>(m, "Coding")
-      .def(py::init<Codec, bool, bool, int, int>(), "codec"_a = exact.codec,
+      .def(py::init<Codec, bool, bool, int, int, bool>(), "codec"_a = exact.codec,
            "stochastic"_a = exact.stochastic, "exact_tail"_a = exact.exact_tail,
-           "bits"_a = exact.bits, "bucket_size"_a = exact.bucket_size)
+           "bits"_a = exact.bits, "bucket_size"_a = exact.bucket_size,
+           "contracts"_a = exact.contracts)
       .def_readonly("codec", &Coding::codec)
       .def_readonly("stochastic", &Coding::stochastic)
       .def_readonly("exact_tail", &Coding::exact_tail)
@@ -89,8 +100,11 @@ void bind_codec(py::module_& m) {
       .def_readonly("bucket_size", &Coding::bucket_size);
 
   py::class_<Span>(m, "Span").def(
-      py::init<int64_t, int64_t, Coding, uint64_t, uint64_t, uint64_t>(), "length"_a, "row_width"_a,
-      "coding"_a, "seed"_a = 0, "number"_a = 0, "uses"_a = 0);
+      py::init<int64_t, int64_t, Coding, uint64_t, uint64_t, uint64_t, int>(), "length"_a,
+      "row_width"_a, "coding"_a, "seed"_a = 0, "number"_a = 0, "uses"_a = 0,
+      "owner"_a = Span().owner);
+
+  py::class_<Residuals>(m, "Residuals").def(py::init<at::Tensor, at::Tensor, at::Tensor>());
 
   py::class_<LocalPass>(m, "LocalPass")
       .def(py::init([](const Span& span, const at::Tensor& like, int rank, int world, int owner,
@@ -104,7 +118,7 @@ void bind_codec(py::module_& m) {
            "isa"_a = cpu::supported_isas().front())
       .def_property_readonly("slot_bytes", &LocalPass::slot_bytes)
       .def("run", &LocalPass::run, "which"_a, "data"_a, "inbox"_a, "outbox"_a, "divisor"_a = 1,
-           WithoutGil());
+           "residuals"_a = std::nullopt, WithoutGil());
 }
 
 void bind_engine(py::module_& m) {

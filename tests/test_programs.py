@@ -40,6 +40,14 @@ def test_vqvae_example(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_wgan_example(tmp_path):
+    picture = tmp_path / "out.png"
+    out = torchrun(ROOT / "examples" / "wgan_gp.py", "--steps", 200, "--picture", picture).stdout
+    first, *_, last = (tuple(map(int, row)) for row in re.findall(r"(\d+)% on (\d) blobs", out))
+    assert first == (0, 0) and last[0] > 15 and last[1] >= 7
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def rows_of(path):
     report = json.loads(path.read_text())
     assert report["version"] == 1

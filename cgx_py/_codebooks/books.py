@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
+from .._autograd import after_backward, in_backward
+from .._bucket import Bucket
 from .._collectives import exact, side_group
-from .member import Counter, Member, in_backward
+from .member import Counter, Member
 
 
 class _Exchange(NamedTuple):
@@ -40,9 +42,8 @@ class Codebooks(Joinable):
         self._hooked = False
         self._joining = False
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
-        self._parameters: set[int] = set()  # the ids of the wrapper's
         self._exchange: _Exchange | None = None
-        self._last_bucket = -1
+        self._buckets: set[int] = set()  # of the running step, by their first parameter's id
         for number, member in enumerate(members):
             member._cgx.books, member._cgx.number = self, number
 
@@ -144,26 +145,22 @@ class Codebooks(Joinable):
         for buffer, received in self._receive_start(group):
             buffer.copy_(received)
 
-    def _on_bucket(self, bucket: dist.GradBucket) -> None:
+    def _on_bucket(self, bucket: Bucket) -> None:
         """The statistics leave before a step's first bucket, and so overlap the whole backward."""
         ddp = self._ddp()
-        if ddp and id(bucket.parameters()[0]) not in self._parameters:
+        if ddp and bucket.ddp is not ddp:
             return  # another model that shares the state
         self._hooked = True
-        starts = self._exchange is None or bucket.index() <= self._last_bucket
-        self._last_bucket = bucket.index()
-        if starts:
+        first = id(bucket.parameters[0])
+        if self._exchange is None or first in self._buckets:
             self._start()
-        # Checkpointing needs the old codes until the backward ends. Its reentrant form runs inner
-        # backward passes, which end earlier, so wait for the last bucket if that is sure to come.
-        if not in_backward():  # a joined rank, which replays every bucket
-            if bucket.is_last():
-                self._finish()
-        elif bucket.is_last() or (starts and ddp and ddp.skip_all_reduce_unused_params):
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+        self._buckets.add(first)
+        if bucket.ends_step:
+            after_backward(self._finish)  # checkpointing needs the old codes until then
 
     def _start(self) -> None:
         self._finish()  # left over if a backward failed
+        self._buckets.clear()
         parts: Sequence[Tensor] = ()
         work, start = None, []
         if self._counters:

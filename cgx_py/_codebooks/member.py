@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .._autograd import in_backward
 from . import codes
 from .pile_up import PileUp
 from .tally import Tally, Totals
@@ -15,16 +16,8 @@ if TYPE_CHECKING:
     from .books import Codebooks
 
 
-# Keeps torch.compile out. The public decorator would import the compiler with this package.
-eager = torch._disable_dynamo
-
 # For work that a repeated forward leaves out: selective checkpointing replays results in order.
 unrecorded = _disable_current_modes
-
-
-def in_backward() -> bool:
-    """Inside a forward, this means that activation checkpointing is running it again."""
-    return torch._C._current_graph_task_id() != -1
 
 
 class Link:

@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arguments import flag, real_number, whole_number
+from .._autograd import eager, in_backward
 from . import codes
-from .member import eager, in_backward, unrecorded
+from .member import unrecorded
 from .synced import SyncedCodebook
 from .tally import Totals, usable
 

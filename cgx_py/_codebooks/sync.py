@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from .._engines import resolve_group
+from .._wrappers import wrapper_in
 from . import library
 from .books import Codebooks
 from .wrapping import adopt, books_of, check_group, members_of
@@ -82,11 +82,6 @@ def _existing_books(
             "cannot change either, so pass them to the first"
         )
     return books
-
-
-def wrapper_in(model: torch.nn.Module) -> DistributedDataParallel | None:
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    return model if isinstance(model, DistributedDataParallel) else None
 
 
 def books_for_hook(model: torch.nn.Module | None, named: Codebooks | None) -> list[Codebooks]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._arguments import whole_number
+from .._autograd import eager, in_backward
 from . import tally
-from .member import Counter, Link, eager, in_backward, unrecorded
+from .member import Counter, Link, unrecorded
 
 
 class SyncedCodebook(Counter):

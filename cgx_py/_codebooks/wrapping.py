@@ -56,7 +56,6 @@ def adopt(ddp: DistributedDataParallel, model: torch.nn.Module) -> list[Codebook
             )
         check_group(books, ddp)
         books._wrapper = weakref.ref(ddp)
-        books._parameters = {id(parameter) for parameter in model.parameters()}
         books._hooked = books._joining = False
         books._align((books._needs_group() and books._group()) or ddp.process_group)
         for member in books._members:
@@ -106,14 +105,9 @@ class _JoinWithCodebooks:
         return functools.partial, (type(ddp).join_hook, ddp)
 
 
-def _on_new_submodule(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        adopt(parent, child)
-        if cgx_backend(parent.process_group):
-            library.warn_about_stock_layers(child)
-
-
-def watch_for_wrappers() -> None:
+def on_new_wrapper(ddp: DistributedDataParallel, model: torch.nn.Module) -> None:
     """Only the wrapper knows the group and the buffers' full names, and a rank without batches
-    never runs a forward that could find it. So this meets it in its constructor."""
-    torch.nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
+    never runs a forward that could find it."""
+    adopt(ddp, model)
+    if cgx_backend(ddp.process_group):
+        library.warn_about_stock_layers(model)

@@ -49,12 +49,22 @@ const at::Tensor& DeviceContext::reserve(const Plan& plan) {
 void DeviceContext::run(const Job& job, Transport& transport) {
   const at::Tensor runs = upload_runs(*job.plan, stream_.device());
   // The tensor belongs to the caller's stream, which may release it without waiting for the job.
-  c10::impl::VirtualGuardImpl(stream_.device_type())
-      .recordDataPtrOnStream(job.tensor.storage().data_ptr(), stream_);
+  const auto keep = [&](const at::Tensor& tensor) {
+    c10::impl::VirtualGuardImpl(stream_.device_type())
+        .recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
+  };
+  keep(job.tensor);
+  if (const auto& residuals = job.residuals) {
+    keep(residuals->old_values), keep(residuals->new_values), keep(residuals->loss_scale);
+  }
   job.ready->block(stream_);
   const at::Tensor flat = job.tensor.contiguous();
-  const Call call{flat.data_ptr(), static_cast<const Run*>(runs.data_ptr()),
-                  scratch_.data_ptr<uint8_t>(), job.divisor, job.round};
+  const Call call{flat.data_ptr(),
+                  static_cast<const Run*>(runs.data_ptr()),
+                  scratch_.data_ptr<uint8_t>(),
+                  job.divisor,
+                  job.round,
+                  to_feedback(job.residuals)};
   scatter_reduce_allgather(*job.plan, call, coder_, transport);
   if (!flat.is_same(job.tensor)) job.tensor.copy_(flat);
 }

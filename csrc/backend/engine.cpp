@@ -78,15 +78,19 @@ void Engine::abort_all() {
   }
 }
 
-std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, at::ScalarType type) {
+std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, at::ScalarType type,
+                                   Collective collective) {
   const Topology topology{rank_, world_, scratch_cap_, lane_->pipelining()};
-  return std::make_shared<Plan>(make_plan(spans, to_dtype(type), topology));
+  return std::make_shared<Plan>(make_plan(spans, to_dtype(type), topology, collective));
 }
 
 c10::intrusive_ptr<c10d::Work> Engine::run_plan(const at::Tensor& tensor,
                                                 std::shared_ptr<const Plan> plan, int divisor,
-                                                uint64_t round, std::shared_ptr<Meter> meter) {
-  return submit({tensor, std::move(plan), divisor, round, std::move(meter)});
+                                                uint64_t round, std::shared_ptr<Meter> meter,
+                                                std::optional<Residuals> residuals) {
+  if (residuals) residuals->check(tensor);
+  return submit({tensor, std::move(plan), divisor, round, std::move(meter), kNoTimeout,
+                 std::move(residuals)});
 }
 
 c10::intrusive_ptr<c10d::Work> Engine::submit(Job job) {
@@ -108,6 +112,10 @@ c10::intrusive_ptr<c10d::Work> Engine::submit(Job job) {
 c10::intrusive_ptr<c10d::Work> Engine::all_reduce(const at::Tensor& tensor,
                                                   const settings::Settings& settings, bool average,
                                                   std::chrono::milliseconds timeout) {
+  if (settings.number(settings::kErrorFeedback) == 1) {
+    TORCH_WARN_ONCE("CGX_COMPRESSION_ERROR_FEEDBACK=1 has no effect on a plain all_reduce, which ",
+                    "cannot tell one tensor from another: use cgx_py.register(ddp)");
+  }
   const Span span{.length = tensor.numel(),
                   .row_width = plain_row_width(tensor),
                   .coding = settings.coding(tensor.numel()),

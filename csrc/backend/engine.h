@@ -26,11 +26,13 @@ class Engine {
   // For the end of the process. Pending calls get a moment to finish first.
   static void abort_all();
 
-  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, at::ScalarType type);
+  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, at::ScalarType type,
+                             Collective collective = Collective::kAllReduce);
 
   c10::intrusive_ptr<c10d::Work> run_plan(const at::Tensor& tensor,
                                           std::shared_ptr<const Plan> plan, int divisor,
-                                          uint64_t round, std::shared_ptr<Meter> meter);
+                                          uint64_t round, std::shared_ptr<Meter> meter,
+                                          std::optional<Residuals> residuals);
 
   // Treats the tensor as one layer, whose random bits come from a count of such calls.
   c10::intrusive_ptr<c10d::Work> all_reduce(const at::Tensor& tensor,

@@ -52,8 +52,9 @@ struct HostWorker {
 
   void run_on_cpu(const Job& job) {
     const at::Tensor flat = job.tensor.contiguous();
-    const Call call{flat.data_ptr(), job.plan->runs.data(), scratch.data_ptr<uint8_t>(),
-                    job.divisor, job.round};
+    const Call call{
+        flat.data_ptr(), job.plan->runs.data(),     scratch.data_ptr<uint8_t>(), job.divisor,
+        job.round,       to_feedback(job.residuals)};
     TimedCoder timed(coder);
     scatter_reduce_allgather(*job.plan, call, timed, transport);
     if (!flat.is_same(job.tensor)) job.tensor.copy_(flat);

@@ -16,6 +16,28 @@ struct Meter {
   std::atomic<int64_t> coding_nanoseconds{0};
 };
 
+// The memory behind a Feedback: contiguous fp32, on the device of the job's tensor.
+struct Residuals {
+  at::Tensor old_values, new_values, loss_scale;
+
+  // Throws unless they fit `tensor`.
+  void check(const at::Tensor& tensor) const {
+    for (const at::Tensor& each : {old_values, new_values, loss_scale}) {
+      TORCH_CHECK_VALUE(each.scalar_type() == at::kFloat && each.is_contiguous() &&
+                            each.device() == tensor.device() &&
+                            each.numel() == (each.is_same(loss_scale) ? 1 : tensor.numel()),
+                        "cgx: residuals of ", each.numel(), " ", each.toString(),
+                        " values do not fit ", tensor.numel(), " values on ", tensor.device());
+    }
+  }
+};
+
+inline Feedback to_feedback(const std::optional<Residuals>& residuals) {
+  if (!residuals) return {};
+  return {residuals->old_values.data_ptr<float>(), residuals->new_values.data_ptr<float>(),
+          residuals->loss_scale.data_ptr<float>()};
+}
+
 struct Job {
   at::Tensor tensor;  // of the plan's dtype and length
   std::shared_ptr<const Plan> plan;
@@ -23,7 +45,8 @@ struct Job {
   uint64_t round;
   std::shared_ptr<Meter> meter;                    // may be null
   std::chrono::milliseconds timeout = kNoTimeout;  // of each wait on gloo, if not the group's
-  std::shared_ptr<c10::Event> ready = nullptr;     // for a device's tensor; the lane records it
+  std::optional<Residuals> residuals = {};
+  std::shared_ptr<c10::Event> ready = nullptr;  // for a device's tensor; the lane records it
 };
 
 constexpr const char* kDestroyed = "cgx: this process group was destroyed; make a new one";

@@ -15,7 +15,9 @@ LocalPass::LocalPass(const Span& span, const at::Tensor& like, int rank, int wor
 }
 
 void LocalPass::run(Pass pass, const at::Tensor& data, const at::Tensor& inbox,
-                    const at::Tensor& outbox, int divisor) {
+                    const at::Tensor& outbox, int divisor,
+                    const std::optional<Residuals>& residuals) {
+  if (residuals) residuals->check(data);
   for (const at::Tensor& tensor : {data, inbox, outbox}) {
     TORCH_CHECK_VALUE(tensor.device() == runs_.device() && tensor.is_contiguous(),
                       "expected contiguous tensors on ", runs_.device());
@@ -30,7 +32,7 @@ void LocalPass::run(Pass pass, const at::Tensor& data, const at::Tensor& inbox,
   coder_->run(pass,
               {static_cast<const Run*>(runs_.data_ptr()), all.count, all.segments, plan_.dtype,
                data.data_ptr(), inbox.data_ptr<uint8_t>(), outbox.data_ptr<uint8_t>(), slot_bytes(),
-               plan_.rank, plan_.world, divisor, 0});
+               plan_.rank, plan_.world, divisor, 0, to_feedback(residuals)});
 }
 
 }  // namespace cgx

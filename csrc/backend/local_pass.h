@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "collective/plan.h"
+#include "backend/lane.h"
 
 namespace cgx {
 
@@ -17,7 +17,7 @@ class LocalPass {
 
   // `inbox` and `outbox` are bytes, of shape (world, slot_bytes).
   void run(Pass pass, const at::Tensor& data, const at::Tensor& inbox, const at::Tensor& outbox,
-           int divisor);
+           int divisor, const std::optional<Residuals>& residuals);
 
  private:
   Plan plan_;

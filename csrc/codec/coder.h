@@ -21,6 +21,21 @@ struct Run {
   int owner;
 };
 
+// Error feedback. A rank quantizes each value once, as a sender or as its owner, so one residual
+// per value serves both stages. Both arrays run parallel to the tensor. The old one is left as it
+// is, for the caller to keep if the step turns out to have overflowed.
+struct Feedback {
+  const float* old_residuals = nullptr;  // null without feedback
+  float* new_residuals = nullptr;
+  const float* loss_scale = nullptr;  // residuals are kept without it
+};
+
+// `wanted` is a value plus its scaled residual, and `sent` what its code stands for.
+CGX_INLINE float new_residual(float wanted, float sent, float inverse_scale) {
+  const float residual = (wanted - sent) * inverse_scale;
+  return residual - residual == 0.f ? residual : 0.f;  // an infinite one would never go away
+}
+
 // `inbox` and `outbox` each have one slot of `slot_bytes` per rank.
 struct Batch {
   const Run* runs;
@@ -35,6 +50,7 @@ struct Batch {
   int world;
   int divisor;
   uint64_t round;
+  Feedback feedback = {};
 };
 
 // One segment of a batch.
@@ -62,6 +78,11 @@ CGX_INLINE char* tail_of(const Segment& segment) {
   return segment.data + segment.run->layout.coded * size_of(segment.run->layout.dtype);
 }
 
+// The index in the tensor of the segment's first value.
+CGX_INLINE int64_t offset_of(const Segment& segment) {
+  return segment.run->offset + (segment.position - segment.run->position);
+}
+
 // The segment's bytes in `rank`'s slot of the inbox or the outbox.
 template <class Byte>
 CGX_INLINE Byte* bytes_in(Byte* box, int rank, const Batch& batch, const Segment& segment) {
@@ -81,6 +102,8 @@ enum class Pass : uint8_t {
   kReduce,
   // Decodes the inbox slot of each segment's owner into the tensor.
   kDecode,
+  // As kReduce, but only stores the result in the tensor, and never codes it.
+  kSum,
 };
 
 class Coder {

@@ -27,6 +27,7 @@ struct Coding {
   bool exact_tail = false;  // never code a layer's last, partial bucket
   int bits = 32;
   int bucket_size = kBlock;  // values per scale; hadamard's is always kBlock
+  bool contracts = false;    // hadamard only: see hadamard::contraction
 };
 
 // The smallest and largest coded value. fp16 segments carry it so that their owner can tell a
@@ -46,6 +47,10 @@ CGX_INLINE ValueRange overflow_limits(ValueRange bound, int divisor) {
 CGX_INLINE float mark_overflow(float sum, ValueRange limits) {
   return sum >= limits.high ? infinity() : sum <= limits.low ? -infinity() : sum;
 }
+
+// A sum that is not coded again. Storing clamps, so an infinity must become NaN, as coding makes
+// it.
+CGX_INLINE float finite_or_nan(float sum) { return sum - sum == 0.f ? sum : quiet_nan(); }
 
 // The first `coded` values are quantized and the rest follow exact. The codes start at byte 0,
 // and each of the other parts ends where the next begins.

@@ -52,13 +52,18 @@ CGX_INLINE int width_at(int level, int threshold) {
   return level == 0 ? 0 : clamp((level - threshold) >> 3, 1, kMaxBits);
 }
 
+// A table of eight 16-bit entries, which stays in registers.
+CGX_INLINE int for_width(uint64_t up_to_4, uint64_t from_5, int width) {
+  return static_cast<int>((width <= 4 ? up_to_4 : from_5) >> 16 * ((width - 1) & 3) & 0xffff);
+}
+
 // 2^16 / (kNorm * step), where step is the best one for a unit Gaussian at that width: 1.596,
 // 0.9957, 0.586, 0.3352, 0.1881, 0.1041, 0.0569, 0.0308. A code is the high half of the product
 // with a coefficient, plus 2^(width-1), clamped to the width.
 CGX_INLINE int step_multiplier(int width) {
   constexpr uint64_t kNarrow = 14 | 23ull << 16 | 39ull << 32 | 68ull << 48;
   constexpr uint64_t kWide = 121 | 219ull << 16 | 400ull << 32 | 739ull << 48;
-  return static_cast<int>((width <= 4 ? kNarrow : kWide) >> 16 * ((width - 1) & 3) & 0xffff);
+  return for_width(kNarrow, kWide, width);
 }
 
 // A code stands for code - (2^width - 1) / 2. The transform of that constant is this, in the first
@@ -75,9 +80,20 @@ CGX_INLINE uint16_t pack_scale(float scale) {
 
 CGX_INLINE float unpack_scale(uint16_t scale) { return bit_cast<float>(uint32_t{scale} << 15); }
 
-// |y|^2 / <q, y>, which makes the estimate nearly unbiased. `dot` is <q, y> for the rounded block.
-CGX_INLINE uint16_t block_scale(float energy, int direction, int dot) {
-  const float scale = sqrtf(energy) * kNorm / static_cast<float>(dot) * rescue_factor(-direction);
+// Error feedback needs the smallest error rather than no bias, or its residuals grow. That is the
+// unbiased scale times the share of a Gaussian's energy that the width keeps. The shares lost are
+// 0.363, 0.119, 0.0374, 0.0115, 0.0035, 0.0010, 0.0003 and 0.0001, here in units of 2^-16.
+CGX_INLINE float contraction(int width) {
+  constexpr uint64_t kNarrow = 23816 | 7786ull << 16 | 2454ull << 32 | 756ull << 48;
+  constexpr uint64_t kWide = 229 | 68ull << 16 | 20ull << 32 | 6ull << 48;
+  return 1.f - static_cast<float>(for_width(kNarrow, kWide, width)) * 0x1p-16f;
+}
+
+// |y|^2 / <q, y>, which makes the estimate nearly unbiased, times `factor`. `dot` is <q, y> for the
+// rounded block.
+CGX_INLINE uint16_t block_scale(float energy, int direction, int dot, float factor) {
+  const float scale =
+      sqrtf(energy) * kNorm / static_cast<float>(dot) * factor * rescue_factor(-direction);
   const float nonzero = energy <= kFloatMax ? scale : quiet_nan();
   return pack_scale(energy == 0.f ? 0.f : nonzero);
 }

@@ -17,6 +17,10 @@ void deal(const Span& span, Plan& plan, Shares& shares) {
   if (span.length < 0) {
     throw std::invalid_argument("a span cannot have " + std::to_string(span.length) + " values");
   }
+  if (span.owner >= plan.world) {
+    throw std::invalid_argument("the group has no rank " + std::to_string(span.owner));
+  }
+  const int64_t owners = span.owner < 0 ? plan.world : 1;
   const int64_t length = segment_length(span.coding);
   const int64_t whole = span.length / length;
   const auto add = [&](int64_t first, int64_t count, int64_t values) {
@@ -24,21 +28,22 @@ void deal(const Span& span, Plan& plan, Shares& shares) {
     run.layout = make_layout(span.coding, plan.dtype, static_cast<int>(values), span.row_width);
     run.position = first * length;
     run.offset = plan.length + run.position;
-    run.stride = length * plan.world;
+    run.stride = length * owners;
     run.key = layer_key(span.seed, span.number);
     run.uses = span.uses;
     run.count = static_cast<int>(count);
-    run.owner = static_cast<int>((span.number % plan.world + first) % plan.world);
+    run.owner = std::max(span.owner, 0) + static_cast<int>((span.number % owners + first) % owners);
     shares[run.owner].push_back(run);
 
-    const int64_t copies = run.owner == plan.rank ? plan.world - 1 : 1;
+    const int gathers = plan.collective == Collective::kAllReduce ? plan.world - 1 : 0;
+    const int64_t copies = run.owner == plan.rank ? gathers : 1;
     plan.span_bytes.back() += count * run.layout.bytes;
     plan.bytes_sent += copies * count * run.layout.bytes;
     plan.bytes_uncompressed += copies * count * values * size_of(plan.dtype);
   };
   plan.span_bytes.push_back(0);
-  for (int64_t first = 0; first < std::min<int64_t>(whole, plan.world); ++first) {
-    add(first, ceil_div<int64_t>(whole - first, plan.world), length);
+  for (int64_t first = 0; first < std::min(whole, owners); ++first) {
+    add(first, ceil_div(whole - first, owners), length);
   }
   if (span.length % length != 0) add(whole, 1, span.length % length);
   plan.length += span.length;
@@ -86,8 +91,10 @@ int take(std::deque<Run>& share, int64_t room, Plan& plan, RunRange& range) {
 
 }  // namespace
 
-Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology) {
+Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology,
+               Collective collective) {
   Plan plan{};
+  plan.collective = collective;
   plan.dtype = dtype;
   plan.rank = topology.rank;
   plan.world = topology.world;

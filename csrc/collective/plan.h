@@ -18,6 +18,13 @@ struct Span {
   uint64_t seed = 0;
   uint64_t number = 0;  // its first segment belongs to rank number % world
   uint64_t uses = 0;    // how often it was reduced before, less the call's round
+  int owner = -1;       // the rank that owns all of it, or -1 to deal its segments
+};
+
+enum class Collective {
+  kAllReduce,
+  // Each owner gets its own segments' result, after one quantization. The rest is left as it was.
+  kReduceScatter,
 };
 
 // What a transport does best with, where the scratch cap allows it.
@@ -46,6 +53,7 @@ struct Piece {
 
 // Every rank derives the same pieces from the same spans, so no size is ever negotiated.
 struct Plan {
+  Collective collective = Collective::kAllReduce;
   DType dtype;
   int64_t length = 0;
   int rank;
@@ -66,7 +74,8 @@ struct Plan {
 };
 
 // Throws std::invalid_argument for a bad span, or a cap too small for this many ranks.
-Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology);
+Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology,
+               Collective collective = Collective::kAllReduce);
 
 // One layer as a single piece that `owner` reduces alone.
 Plan make_single_owner_plan(const Span& span, DType dtype, int rank, int world, int owner);

@@ -24,13 +24,15 @@ class Pipeline {
     const Piece& piece = plan_.pieces[index];
     const int64_t reduced = area(index, kReduced);
     wait_for_oldest(scattering_);
-    code(Pass::kReduce, piece.own, area(index, kIncoming), reduced);
+    code(gathers() ? Pass::kReduce : Pass::kSum, piece.own, area(index, kIncoming), reduced);
+    if (!gathers()) return;
     gathering_.push_back(
         exchange([&](int peer) { return slot(reduced, plan_.rank, peer, piece.bytes[plan_.rank]); },
                  [&](int peer) { return slot(reduced, peer, peer, piece.bytes[peer]); }));
   }
 
   void decode(int index) {
+    if (!gathers()) return;
     const int64_t reduced = area(index, kReduced);
     wait_for_oldest(gathering_);
     code(Pass::kDecode, plan_.pieces[index].others, reduced, reduced);
@@ -39,6 +41,8 @@ class Pipeline {
  private:
   enum Area { kOutgoing, kIncoming, kReduced };
   using Transfers = std::deque<std::unique_ptr<Transfer>>;
+
+  bool gathers() const { return plan_.collective == Collective::kAllReduce; }
 
   // An area is in use from one stage to the next, so piece index + lag + 1 finds it free.
   int64_t area(int index, Area which) const {
@@ -53,7 +57,7 @@ class Pipeline {
     if (range.segments == 0) return;
     coder_.run(pass, {call_.runs + range.begin, range.count, range.segments, plan_.dtype,
                       call_.data, call_.scratch + inbox, call_.scratch + outbox, plan_.slot_bytes,
-                      plan_.rank, plan_.world, call_.divisor, call_.round});
+                      plan_.rank, plan_.world, call_.divisor, call_.round, call_.feedback});
   }
 
   template <class Send, class Receive>

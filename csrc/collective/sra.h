@@ -13,9 +13,11 @@ struct Call {
   uint8_t* scratch;  // at least plan.scratch_bytes()
   int divisor;
   uint64_t round;
+  Feedback feedback;
 };
 
 // Collective. Leaves the sum over ranks, divided by `divisor`, in `data`: the same bits on all.
+// A plan for a reduce-scatter ends after the sum.
 void scatter_reduce_allgather(const Plan& plan, const Call& call, Coder& coder,
                               Transport& transport);
 

@@ -49,12 +49,38 @@ std::string_view default_of(const Declaration& setting, Use use) {
 
 Settings::Settings(Use use, const std::map<std::string, std::string>& arguments) : use_(use) {
   for (size_t id = 0; id < values_.size(); ++id) values_[id] = from_environment(id, use);
+  *this = with(arguments);
+}
+
+Settings::Settings(Use use, const Snapshot& snapshot) : use_(use) {
+  for (size_t id = 0; id < values_.size(); ++id) {
+    values_[id].text = default_of(kDeclarations[id], use);
+  }
+  for (const auto& [variable, value] : snapshot) {
+    const size_t id = find_variable(variable);
+    values_[id] = {parse(kDeclarations[id], variable, value.first), value.second};
+  }
+}
+
+Settings::Snapshot Settings::snapshot() const {
+  Snapshot given;
+  for (size_t id = 0; id < values_.size(); ++id) {
+    const auto& [text, source] = values_[id];
+    if (source != Source::kDefault)
+      given.emplace(kDeclarations[id].variable, std::pair(text, source));
+  }
+  return given;
+}
+
+Settings Settings::with(const std::map<std::string, std::string>& arguments) const {
+  Settings copy = *this;
   for (const auto& [key, text] : arguments) {
     const size_t id = find_key(key);
     std::string value = parse(kDeclarations[id], key, text);
-    if (!value.empty()) values_[id] = {std::move(value), Source::kArgument};
+    if (!value.empty()) copy.values_[id] = {std::move(value), Source::kArgument};
   }
-  codec();
+  copy.codec();
+  return copy;
 }
 
 Settings Settings::refreshed() const {
@@ -102,7 +128,8 @@ Coding Settings::coding(int64_t length) const {
           .stochastic = maxmin && number(kStochastic) == 1,
           .exact_tail = number(kSkipIncompleteBuckets) == 1,
           .bits = bits,
-          .bucket_size = maxmin ? static_cast<int>(number(kBucketSize)) : kBlock};
+          .bucket_size = maxmin ? static_cast<int>(number(kBucketSize)) : kBlock,
+          .contracts = !maxmin && use_ == Use::kHook && number(kErrorFeedback) == 1};
 }
 
 }  // namespace cgx::settings

@@ -20,6 +20,15 @@ class Settings {
  public:
   explicit Settings(Use use, const std::map<std::string, std::string>& arguments = {});
 
+  // The values that are not defaults, by variable. Restoring them reads no environment.
+  using Snapshot = std::map<std::string, std::pair<std::string, Source>>;
+  Settings(Use use, const Snapshot& snapshot);
+  Snapshot snapshot() const;
+  Use use() const { return use_; }
+
+  // A copy with further arguments.
+  Settings with(const std::map<std::string, std::string>& arguments) const;
+
   // A copy with the bits and the bucket size read from the environment again.
   Settings refreshed() const;
 

@@ -25,6 +25,7 @@ def local_pass(layer, like, rank, world, owner, **options):
         layer.exact_tail,
         layer.bits,
         layer.bucket_size,
+        layer.contracts,
     )
     span = _C.Span(like.numel(), layer.row_width, coding, layer.seed, layer.number, layer.uses)
     return _C.LocalPass(span, like, rank, world, owner, load_kernels, **options)
@@ -37,7 +38,9 @@ def guarded_copy(values, misalignment):
     return copy, buffer
 
 
-def all_reduce(layer, inputs, divisor, owner=0, misalignment=0, **options):
+def all_reduce(
+    layer, inputs, divisor, owner=0, misalignment=0, feedback=None, gather=True, **options
+):
     """Returns a trace like the reference's, after checking that all ranks ended alike."""
     world, inputs = len(inputs), list(map(here, inputs))
     passes = [local_pass(layer, inputs[0], rank, world, owner, **options) for rank in range(world)]
@@ -45,18 +48,27 @@ def all_reduce(layer, inputs, divisor, owner=0, misalignment=0, **options):
     # Stale bytes must not leak into a message.
     inbox = inputs[0].new_full((world, passes[0].slot_bytes), 0xA5, dtype=torch.uint8)
     outbox = inbox.clone()
+    residuals, memory = [torch.empty(0)] * world, [None] * world
+    for rank in range(world) if feedback else ():
+        old, _ = guarded_copy(here(feedback.residuals[rank]), misalignment)
+        residuals[rank], buffer = guarded_copy(torch.full_like(old, 5), misalignment)
+        memory[rank] = _C.Residuals(old, residuals[rank], old.new_tensor(feedback.loss_scale))
+        buffers += (buffer,)
+
     peers = [rank for rank in range(world) if rank != owner]
     for rank in peers:
-        passes[rank].run(_C.Pass.encode, data[rank], inbox, outbox.fill_(0xA5))
+        passes[rank].run(_C.Pass.encode, data[rank], inbox, outbox.fill_(0xA5), 1, memory[rank])
         inbox[rank] = outbox[owner]
-    passes[owner].run(_C.Pass.reduce, data[owner], inbox, outbox.fill_(0xA5), divisor)
-    for rank in peers:
+    reduce = _C.Pass.reduce if gather else _C.Pass.sum
+    passes[owner].run(reduce, data[owner], inbox, outbox.fill_(0xA5), divisor, memory[owner])
+    for rank in peers if gather else ():
         passes[rank].run(_C.Pass.decode, data[rank], outbox, outbox)
         assert raw(data[rank]) == raw(data[owner])
     for buffer in buffers:
         assert (buffer[:misalignment] == 7).all() and (buffer[-64:] == 7).all()
     scattered = [raw(inbox[rank]) if rank in peers else b"" for rank in range(world)]
-    return reference.Trace(scattered, raw(outbox[owner]), data[owner].cpu())
+    gathered = raw(outbox[owner]) if gather else b""
+    return reference.Trace(scattered, gathered, data[owner].cpu(), [x.cpu() for x in residuals])
 
 
 def quantize_once(layer, values):

@@ -17,6 +17,7 @@ SCATTER, GATHER = 0, 1
 FLOAT_MAX = torch.finfo(torch.float32).max
 NAN_BITS = {torch.float32: 0x7FC00000, torch.float16: 0x7E00, torch.bfloat16: 0x7FC0}
 GAUSSIAN_STEPS = [1.596, 0.9957, 0.586, 0.3352, 0.1881, 0.1041, 0.0569, 0.0308]
+GAUSSIAN_LOSSES = [23816, 7786, 2454, 756, 229, 68, 20, 6]  # of energy, in units of 2**-16
 NORM = 2880
 
 
@@ -31,6 +32,7 @@ class Layer:
     seed: int = 0
     number: int = 0
     uses: int = 0
+    contracts: bool = False
 
     @property
     def segment_length(self):
@@ -204,7 +206,8 @@ def encode_hadamard(layer, key, x):
         multiplier = round(65536 / (NORM * GAUSSIAN_STEPS[width - 1]))
         codes = ((y * multiplier >> 16) + 2 ** (width - 1)).clamp(0, 2**width - 1)
         dot = ((2 * codes - (2**width - 1)) * y).sum() // 2
-        scales[b] = norm[b] * NORM / dot.float() * (1 / rescue[b])
+        kept = 1 - GAUSSIAN_LOSSES[width - 1] / 65536 if layer.contracts else 1
+        scales[b] = norm[b] * NORM / dot.float() * kept * (1 / rescue[b])
         packed += pack(codes, width)
 
     scale_bits = to_dtype(scales, torch.float32).view(torch.int32) + 0x4000 >> 15
@@ -266,17 +269,22 @@ def value_range(x):
     return torch.stack([x.min(), x.max()]) + 0.0 if len(x) else f32([math.inf, -math.inf])
 
 
-def encode_segment(layer, dtype, key, position, x, tail):
-    """`x` holds the coded values in fp32, and `tail` the others in `dtype`."""
+def encode_segment(layer, dtype, key, position, x, tail, wanted=None):
+    """`x` holds the coded values in fp32, and `tail` the others in `dtype`.
+
+    With error feedback, `wanted` is coded in place of `x`, except in the zero rows of `x`.
+    """
     _, range_bytes, flag_bytes, _ = part_sizes(layer, dtype, len(x) + len(tail), len(x))
+    rows = row_of_each(layer, position, len(x)) if flag_bytes else torch.zeros(len(x))
+    zero_rows = set(rows.tolist()) - set(rows[x != 0].tolist()) if flag_bytes else set()
+    if wanted is not None:
+        x = wanted.masked_fill(torch.isin(rows, torch.tensor(list(zero_rows))), 0)
     data = b""
     if len(x):
         data += (encode_maxmin if layer.codec == "maxmin" else encode_hadamard)(layer, key, x)
     if range_bytes:
         data += to_bytes(value_range(x))
     if flag_bytes:
-        rows = row_of_each(layer, position, len(x))
-        zero_rows = set(rows.tolist()) - set(rows[x != 0].tolist())
         data += sum(1 << row for row in zero_rows).to_bytes(flag_bytes, "little")
     data += to_bytes(tail)
     return data.ljust(ceil_div(len(data), 16) * 16, b"\0")
@@ -307,19 +315,46 @@ class Trace:
     scattered: list  # each rank's bytes; the owner sends none
     gathered: bytes
     result: torch.Tensor
+    residuals: list  # each rank's new ones, with error feedback
 
 
-def reduce_segment(layer, position, inputs, owner, divisor):
+@dataclasses.dataclass
+class Feedback:
+    residuals: list  # each rank's, in fp32
+    loss_scale: float = 1.0
+
+    def part(self, where):
+        return Feedback([each.reshape(-1)[where] for each in self.residuals], self.loss_scale)
+
+
+def quantize(layer, dtype, key, position, x, tail, feedback, rank):
+    """Returns the bytes, what they stand for, and the new residuals."""
+    length = len(x) + len(tail)
+    wanted = x + feedback.residuals[rank][: len(x)] * f32(feedback.loss_scale) if feedback else None
+    data = encode_segment(layer, dtype, key, position, x, tail, wanted)
+    sent, tail = decode_segment(layer, dtype, key, position, data, length)
+    if not feedback:
+        return data, sent, tail, torch.empty(0)
+    residuals = ((wanted - sent) * (1 / f32(feedback.loss_scale))).nan_to_num(0, 0, 0)
+    return data, sent, tail, F.pad(residuals, (0, len(tail)))
+
+
+def reduce_segment(layer, position, inputs, owner, divisor, feedback, gather):
     dtype, length = inputs[0].dtype, len(inputs[0])
     coded = coded_length(layer, dtype, length)
     scattered, total, bound = [], None, f32([0, 0])
+    residuals = [torch.empty(0)] * len(inputs)
     for rank, values in enumerate(inputs):
         x, tail, data = values[:coded].float(), values[coded:], b""
-        bound = bound + value_range(x)
+        extremes = value_range(x)
         if rank != owner:
             key = segment_key(layer, rank, SCATTER, position)
-            data = encode_segment(layer, dtype, key, position, x, tail)
-            x, tail = decode_segment(layer, dtype, key, position, data, length)
+            data, x, tail, residuals[rank] = quantize(
+                layer, dtype, key, position, x, tail, feedback, rank
+            )
+            at, size, *_ = part_sizes(layer, dtype, length, coded)
+            extremes = from_bytes(data[at : at + size], torch.float32) if size else extremes
+        bound = bound + extremes
         scattered.append(data)
         term = torch.cat([x, tail.float()])
         total = term if total is None else total + term
@@ -331,17 +366,23 @@ def reduce_segment(layer, position, inputs, owner, divisor):
         low, high = bound / f32([divisor, divisor])
         x = x.masked_fill((x >= 65520) & (high >= 65520), math.inf)
         x = x.masked_fill((x <= -65520) & (low <= -65520), -math.inf)
-    key = segment_key(layer, owner, GATHER, position)
-    gathered = encode_segment(layer, dtype, key, position, x, tail)
-    x, tail = decode_segment(layer, dtype, key, position, gathered, length)
+    if gather:
+        key = segment_key(layer, owner, GATHER, position)
+        gathered, x, tail, residuals[owner] = quantize(
+            layer, dtype, key, position, x, tail, feedback, owner
+        )
+    else:
+        gathered, x = b"", x.masked_fill(x.isinf(), math.nan)
     largest = torch.finfo(dtype).max
-    return Trace(
-        scattered, gathered, torch.cat([to_dtype(x.clamp(-largest, largest), dtype), tail])
-    )
+    result = torch.cat([to_dtype(x.clamp(-largest, largest), dtype), tail])
+    return Trace(scattered, gathered, result, residuals)
 
 
-def all_reduce(layer, inputs, divisor, owner=None):
-    """Segments are dealt round-robin from the layer's number, unless `owner` takes them all."""
+def all_reduce(layer, inputs, divisor, owner=None, feedback=None, gather=True):
+    """Segments are dealt round-robin from the layer's number, unless `owner` takes them all.
+
+    Without `gather`, the result is what the owner has after a reduce-scatter.
+    """
     size, world = layer.segment_length, len(inputs)
     traces = [
         reduce_segment(
@@ -350,6 +391,8 @@ def all_reduce(layer, inputs, divisor, owner=None):
             [values.reshape(-1)[position : position + size] for values in inputs],
             (layer.number + nth) % world if owner is None else owner,
             divisor,
+            feedback and feedback.part(slice(position, position + size)),
+            gather,
         )
         for nth, position in enumerate(range(0, inputs[0].numel(), size))
     ]
@@ -357,4 +400,5 @@ def all_reduce(layer, inputs, divisor, owner=None):
         [b"".join(trace.scattered[rank] for trace in traces) for rank in range(world)],
         b"".join(trace.gathered for trace in traces),
         torch.cat([trace.result for trace in traces]).view(inputs[0].shape),
+        [torch.cat([trace.residuals[rank] for trace in traces]) for rank in range(world)],
     )

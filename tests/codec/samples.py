@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from tests.codec.reference import Feedback
+
 KINDS = ["normal", "uneven", "sparse", "zero_rows", "constant", "extreme", "special", "any_bits"]
 
 
@@ -39,3 +41,10 @@ def sample(kind, length, dtype, seed):
         count = length * dtype.itemsize
         return torch.randint(256, (count,), generator=generator, dtype=torch.uint8).view(dtype)
     return x.to(dtype).contiguous()
+
+
+def some_feedback(inputs, seed):
+    kind, scale = ("normal", "sparse", "extreme")[seed % 3], (1, 1024, 0.3, 2**-10)[seed % 4]
+    length = len(inputs[0])
+    residuals = [sample(kind, length, torch.float32, seed + rank) for rank in range(len(inputs))]
+    return Feedback(residuals, scale)

@@ -11,17 +11,18 @@ from cgx_py import _C
 from tests import devices
 from tests.codec import kernels, reference
 from tests.codec.kernels import CODECS, DTYPES, make_layer
-from tests.codec.samples import KINDS, sample
+from tests.codec.samples import KINDS, sample, some_feedback
 from tests.ranks import raw
 
 
-def check(layer, inputs, divisor, owner, misalignment=0):
-    expected = reference.all_reduce(layer, inputs, divisor, owner)
+def check(layer, inputs, divisor, owner, misalignment=0, **variant):
+    expected = reference.all_reduce(layer, inputs, divisor, owner, **variant)
     for isa in _C.supported_isas()[: None if devices.kind() == "cpu" else 1]:
-        got = kernels.all_reduce(layer, inputs, divisor, owner, misalignment, isa=isa)
+        got = kernels.all_reduce(layer, inputs, divisor, owner, misalignment, isa=isa, **variant)
         assert got.scattered == expected.scattered, isa
         assert got.gathered == expected.gathered, isa
         assert raw(got.result) == raw(expected.result), isa
+        assert list(map(raw, got.residuals)) == list(map(raw, expected.residuals)), isa
 
 
 @pytest.mark.any_device
@@ -57,7 +58,8 @@ def test_small_cases_of_every_path(dtype):
     ]
     for owner, (layer, length, misalignment) in enumerate(cases):
         inputs = [sample(kind, length, dtype, 0) for kind in ("zero_rows", "uneven", "zero_rows")]
-        check(layer, inputs, 1, owner % 3, misalignment)
+        for variant in ({}, {"gather": False}, {"feedback": some_feedback(inputs, 0)}):
+            check(layer, inputs, 1, owner % 3, misalignment, **variant)
 
 
 @st.composite
@@ -75,11 +77,12 @@ def layers(draw):
         seed=draw(st.integers(0, 2**64 - 1)),
         number=draw(st.integers(0, 1000)),
         uses=draw(st.integers(0, 2**64 - 1)),
+        contracts=codec == "hadamard" and draw(st.booleans()),
     )
 
 
 @pytest.mark.any_device
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     layer=layers(),
     dtype=st.sampled_from(DTYPES),
@@ -87,11 +90,14 @@ def layers(draw):
     kinds=st.lists(st.sampled_from(KINDS), min_size=2, max_size=4),
     average=st.booleans(),
     choice=st.integers(0, 1000),
+    variant=st.sampled_from(["plain", "plain", "feedback", "scatter"]),
 )
-def test_any_layer(layer, dtype, length, kinds, average, choice):
+def test_any_layer(layer, dtype, length, kinds, average, choice, variant):
     inputs = [sample(kind, length, dtype, choice + rank) for rank, kind in enumerate(kinds)]
     world = len(inputs)
-    check(layer, inputs, world if average else 1, choice % world, misalignment=choice % 9)
+    feedback = some_feedback(inputs, choice) if variant == "feedback" else None
+    options = {"feedback": feedback, "gather": variant != "scatter"}
+    check(layer, inputs, world if average else 1, choice % world, choice % 9, **options)
 
 
 @pytest.mark.any_device

@@ -74,7 +74,6 @@ def test_forms_that_people_type(read, variable, typed, value):
         ("CGX_SEED", str(2**64), "expected 0 to 18446744073709551615"),
         ("CGX_FUSION_BUFFER_SIZE_MB", "0", "expected 1 to"),
         ("CGX_LOG_LEVEL", "loud", "expected DEBUG, INFO, WARNING, ERROR or CRITICAL"),
-        ("CGX_COMPRESSION_ERROR_FEEDBACK", "1", "not available in this release"),
         ("CGX_COMPRESSION_MAX_ERROR", "0.1", "not available in this release"),
         ("CGX_CROSS_REDUCTION_TYPE", "tree", "expected SRA or Ring"),
     ],

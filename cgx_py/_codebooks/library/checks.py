@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ..._reroute import globals_used
 from . import layers
 from .per_step import USE_FORWARD
-from .reroute import globals_used
 
 PACKAGE = "vector_quantize_pytorch"
 _OLDEST, _NEWEST_TESTED = (1, 31), (1, 34)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..member import Member, eager
-from .reroute import rerouted
+from ..._autograd import eager
+from ..._reroute import rerouted
+from ..member import Member
 
 SEED = "get_maybe_sync_seed"
 MEAN = "maybe_distributed_mean"

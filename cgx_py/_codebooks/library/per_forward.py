@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._autograd import eager, in_backward
 from ..._collectives import exact, side_group
-from ..member import eager, in_backward
+from ..._reroute import rerouted
 from ..tally import usable
 from . import layers
-from .reroute import rerouted
 
 
 class _OnGroup:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ... import _C
+from ..._autograd import eager, in_backward
 from ..._settings import logger
 from .. import codes
-from ..member import Counter, eager, in_backward, unrecorded
+from ..member import Counter, unrecorded
 from ..tally import Totals, usable
 from . import layers
 

@@ -264,10 +264,15 @@ static void encode_hadamard(const Layout& layout, uint32_t key, const float* x, 
   alignas(64) int32_t dots[kMaxBlocks];
   finish_sums(e.partial_dots, dots);
   uint8_t* headers = out + layout.headers_at;
+  alignas(64) float factors[kMaxBlocks];
+  for (float& factor : factors) factor = 1.f;
+  for (int b = 0; layout.coding.contracts && b < blocks; ++b) {
+    factors[b] = hadamard::contraction(widths[b]);
+  }
   for (int b = 0; b < blocks; ++b) {
     const int dot = dots[b] - hadamard::center_of(widths[b]) * e.firsts[b];
     store(headers + 2 * b,
-          hadamard::block_scale(measured.energies[b], measured.directions[b], dot));
+          hadamard::block_scale(measured.energies[b], measured.directions[b], dot, factors[b]));
   }
   for (int i = 0; i < ceil_div(blocks, 2); ++i) {
     headers[2 * blocks + i] = static_cast<uint8_t>(widths[2 * i] | widths[2 * i + 1] << 4);

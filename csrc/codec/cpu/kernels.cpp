@@ -1,4 +1,4 @@
-// The three passes, segment by segment. Compiled once per instruction set, so nothing here may
+// The passes, segment by segment. Compiled once per instruction set, so nothing here may
 // use the standard library's inline code (see portable.h).
 #include "codec/cpu/kernels.h"
 
@@ -33,7 +33,23 @@ bool all_zero(const float* x, int count) {
   return bits << 1 == 0;
 }
 
-// Writes all of a segment's bytes but its exact tail.
+void write_flags(const Segment& segment, const float* x, uint8_t* out) {
+  const Layout& layout = segment.run->layout;
+  uint8_t* flags = out + layout.flags_at;
+  memset(flags, 0, static_cast<size_t>(layout.tail_at - layout.flags_at));
+  for_each_row(segment, [&](int row, int begin, int end) {
+    if (all_zero(x + begin, end - begin)) flags[row / 8] |= static_cast<uint8_t>(1 << row % 8);
+  });
+}
+
+void apply_flags(const Segment& segment, const uint8_t* in, float* x) {
+  const uint8_t* flags = in + segment.run->layout.flags_at;
+  for_each_row(segment, [&](int row, int begin, int end) {
+    if (flags[row / 8] >> row % 8 & 1) memset(x + begin, 0, sizeof(float) * (end - begin));
+  });
+}
+
+// Writes all of a segment's bytes but its flags and its exact tail.
 void encode_values(const Segment& segment, uint32_t key, const float* x, uint8_t* out,
                    Lookahead ahead) {
   const Layout& layout = segment.run->layout;
@@ -48,11 +64,6 @@ void encode_values(const Segment& segment, uint32_t key, const float* x, uint8_t
     const ValueRange range = find_extremes(x, layout.coded).range;
     store(out + layout.range_at, ValueRange{range.low + 0.f, range.high + 0.f});
   }
-  uint8_t* flags = out + layout.flags_at;
-  memset(flags, 0, static_cast<size_t>(layout.tail_at - layout.flags_at));
-  for_each_row(segment, [&](int row, int begin, int end) {
-    if (all_zero(x + begin, end - begin)) flags[row / 8] |= static_cast<uint8_t>(1 << row % 8);
-  });
 }
 
 // Decodes all of a segment's values but its exact tail.
@@ -65,10 +76,36 @@ void decode_values(const Segment& segment, uint32_t key, const uint8_t* in, floa
   } else {
     decode_maxmin(layout, in, out, ahead);
   }
-  const uint8_t* flags = in + layout.flags_at;
-  for_each_row(segment, [&](int row, int begin, int end) {
-    if (flags[row / 8] >> row % 8 & 1) memset(out + begin, 0, sizeof(float) * (end - begin));
-  });
+  apply_flags(segment, in, out);
+}
+
+// Codes `x` plus its residuals, and leaves what the codes stand for in `sent`, which may be `x`.
+// The flags must be written. Their rows stay zero, and so keep their residuals for a later step.
+void encode_with_feedback(const Feedback& feedback, const Segment& segment, uint32_t key,
+                          const float* x, uint8_t* out, float* sent, Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  const int count = layout.coded;
+  const float* __restrict old = feedback.old_residuals + offset_of(segment);
+  float* __restrict wanted = feedback.new_residuals + offset_of(segment);
+  const float scale = *feedback.loss_scale, inverse = 1.f / scale;
+  for (int i = 0; i < count; ++i) wanted[i] = x[i] + old[i] * scale;
+  memcpy(sent, wanted, sizeof(float) * count);
+  apply_flags(segment, out, sent);
+  encode_values(segment, key, sent, out, ahead);
+  decode_values(segment, key, out, sent, ahead);
+  for (int i = 0; i < count; ++i) wanted[i] = new_residual(wanted[i], sent[i], inverse);
+  memset(wanted + count, 0, sizeof(float) * (layout.length - count));
+}
+
+void store_values(const Segment& segment, const float* x) {
+  const Layout& layout = segment.run->layout;
+  from_floats(layout.dtype, x, layout.coded, largest_value(layout.dtype), segment.data);
+}
+
+// `x` holds the whole segment.
+void store_tail(const Layout& layout, float* x, void* tail) {
+  for (int i = layout.coded; i < layout.length; ++i) x[i] = canonical(x[i]);
+  from_floats(layout.dtype, x + layout.coded, layout.length - layout.coded, infinity(), tail);
 }
 
 // The segment's first `count` values as fp32: in place, or converted into `spare`.
@@ -87,8 +124,14 @@ void encode(const Batch& batch, const Segment& segment, Lookahead ahead) {
   const Layout& layout = segment.run->layout;
   uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
   Buffer spare;
-  encode_values(segment, key_of(batch, segment, batch.rank, Stage::kScatter),
-                own_values(segment, layout.coded, spare), out, ahead);
+  const uint32_t key = key_of(batch, segment, batch.rank, Stage::kScatter);
+  const float* x = own_values(segment, layout.coded, spare);
+  write_flags(segment, x, out);
+  if (batch.feedback.old_residuals) {
+    encode_with_feedback(batch.feedback, segment, key, x, out, spare.values, ahead);
+  } else {
+    encode_values(segment, key, x, out, ahead);
+  }
   memcpy(out + layout.tail_at, tail_of(segment), tail_bytes(layout));
 }
 
@@ -101,8 +144,7 @@ void decode(const Batch& batch, const Segment& segment, const uint8_t* slots, Lo
   } else {
     Buffer spare;
     decode_values(segment, key, in, spare.values, ahead);
-    from_floats(layout.dtype, spare.values, layout.coded, largest_value(layout.dtype),
-                segment.data);
+    store_values(segment, spare.values);
   }
   memcpy(tail_of(segment), in + layout.tail_at, tail_bytes(layout));
 }
@@ -150,9 +192,10 @@ void mark_overflows(const Batch& batch, const Segment& segment, float* sum, Buff
   for (int i = 0; i < layout.coded; ++i) sum[i] = mark_overflow(sum[i], limits);
 }
 
-void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
+// The sum over ranks, divided, with overflows marked.
+float* sum_ranks(const Batch& batch, const Segment& segment, Buffer& total) {
   const Layout& layout = segment.run->layout;
-  Buffer total, spare;
+  Buffer spare;
   float* sum = total.values;
   const float* so_far = contribution(batch, segment, 0, total);
   for (int rank = 1; rank < batch.world; ++rank) {
@@ -164,13 +207,34 @@ void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
   if (layout.dtype == DType::kFloat16 && layout.coded > 0 && batch.divisor < batch.world) {
     mark_overflows(batch, segment, sum, spare);
   }
+  return sum;
+}
 
+void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
+  const Layout& layout = segment.run->layout;
+  Buffer total;
+  float* sum = sum_ranks(batch, segment, total);
   uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
-  encode_values(segment, key_of(batch, segment, batch.rank, Stage::kGather), sum, out, ahead);
-  for (int i = layout.coded; i < layout.length; ++i) sum[i] = canonical(sum[i]);
-  from_floats(layout.dtype, sum + layout.coded, layout.length - layout.coded, infinity(),
-              out + layout.tail_at);
-  decode(batch, segment, batch.outbox, ahead);
+  const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
+  write_flags(segment, sum, out);
+  store_tail(layout, sum, out + layout.tail_at);
+  if (batch.feedback.old_residuals) {
+    encode_with_feedback(batch.feedback, segment, key, sum, out, sum, ahead);
+    store_values(segment, sum);
+    store_tail(layout, sum, tail_of(segment));
+  } else {
+    encode_values(segment, key, sum, out, ahead);
+    decode(batch, segment, batch.outbox, ahead);
+  }
+}
+
+void sum(const Batch& batch, const Segment& segment) {
+  const Layout& layout = segment.run->layout;
+  Buffer total;
+  float* x = sum_ranks(batch, segment, total);
+  for (int i = 0; i < layout.coded; ++i) x[i] = finite_or_nan(x[i]);
+  store_values(segment, x);
+  store_tail(layout, x, tail_of(segment));
 }
 
 }  // namespace
@@ -184,6 +248,8 @@ void run(Pass pass, const Batch& batch, int begin, int end) {
       encode(batch, segment, ahead);
     } else if (pass == Pass::kReduce) {
       reduce(batch, segment, ahead);
+    } else if (pass == Pass::kSum) {
+      sum(batch, segment);
     } else {
       decode(batch, segment, batch.inbox, ahead);
     }

@@ -1,0 +1,213 @@
+"""The state behind the DDP hook and FSDP's compression."""
+
+import collections
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _C, _checkpoint
+from ._arguments import whole_number
+from ._codebooks.books import Codebooks
+from ._codebooks.sync import books_for_hook
+from ._engines import cgx_backend, resolve_group
+from ._feedback import Feedback
+from ._layers import Layer, Layers
+from ._settings import as_texts, read
+from ._traffic import Traffic
+from ._widths import Patterns, Widths
+from ._wrappers import remember, wrappers_using
+
+LAYER_MIN_SIZE = 1024
+
+
+class CGXState:
+    """The state of `cgx_hook`. A process can have any number, and models can share one.
+
+    Args:
+        process_group: the group that DDP uses. None finds it, and it need not exist until the first
+            step. On a "cgx" group, plain `all_reduce` calls are exact once a state is bound to it.
+        layer_min_size: parameters with fewer values stay exact, as do all 1-D parameters.
+        compression_params: any of `bits`, `codec`, `bucket_size`, `stochastic`, `error_feedback`
+            and `seed`, the same on every rank. They beat the `CGX_*` variables, which are read now;
+            only the scratch cap is the group's own.
+        model: names the parameters, and makes results independent of DDP's options. The hook also
+            updates the codebooks that it finds there.
+        layers: bits by name pattern, such as `{"*.embed*": 8, "head.*": 32}`. The first match wins.
+        grad_scaler: the loop's GradScaler, so that error feedback follows the loss scale.
+        codebooks: what `sync_codebooks` returned, for the hook to update with each step.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        layer_min_size: int = LAYER_MIN_SIZE,
+        compression_params: Mapping[str, object] | None = None,
+        *,
+        model: torch.nn.Module | None = None,
+        layers: Patterns | None = None,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        codebooks: Codebooks | None = None,
+    ) -> None:
+        if not isinstance(compression_params, Mapping | None):
+            raise TypeError(
+                f'compression_params={compression_params!r}: expected a dict such as {{"bits": 4}}'
+            )
+        if not isinstance(model, torch.nn.Module | None):
+            raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
+        if not isinstance(grad_scaler, torch.amp.GradScaler | None):
+            raise TypeError(f"grad_scaler={grad_scaler!r}: expected a torch.amp.GradScaler")
+        size = whole_number("layer_min_size", layer_min_size, 0)
+        settings = read(_C.Use.hook, compression_params or {})
+        if isinstance(model, DistributedDataParallel):
+            if process_group not in (None, model.process_group):
+                raise ValueError("process_group is not the group that `model` uses: leave it out")
+            process_group = model.process_group
+            remember(model, model.module)
+        self._layers = Layers(model.module if isinstance(model, DistributedDataParallel) else model)
+        self._widths = Widths(settings, size, {} if layers is None else layers, self._layers)
+        self._initial_widths = self._widths
+        self._bit_changes: _checkpoint.BitChanges = None, None
+        feeds_back = settings["CGX_COMPRESSION_ERROR_FEEDBACK"].text == "1"
+        self._feedback = Feedback(grad_scaler) if feeds_back else None
+        self._traffic = Traffic()
+        self._codebooks = books_for_hook(model, codebooks)
+        self._group: dist.ProcessGroup | None = None
+        self._follows_ddp = process_group is None
+        if process_group is not None or dist.is_initialized():
+            self._bind(process_group)
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's totals so far. Not collective. docs/usage.md explains the keys."""
+        layers = {
+            layer.name: {
+                "values": layer.length,
+                "codec": layer.codec,
+                "bits": layer.bits,
+                "wire_bits": layer.wire_bits,
+            }
+            for layer in self._layers
+            if layer.wire_bits
+        }
+        return {**self._traffic.stats(), "layers": layers}
+
+    def set_bits(self, bits: int | None = None, layers: Patterns | None = None) -> None:
+        """Changes the bits from the next backward on. All ranks must call it before the same one.
+
+        `bits` is for the layers that no pattern matches, and `layers` replaces all patterns. None
+        keeps what was there.
+        """
+        self._widths = self._widths.changed(bits, layers, self._layers)
+        old_bits, old_patterns = self._bit_changes
+        self._bit_changes = (
+            old_bits if bits is None else str(bits),
+            old_patterns if layers is None else tuple(as_texts(layers).items()),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of what a resumed run needs to go on bit for bit. Not collective.
+
+        With error feedback it differs between ranks, so each should save its own.
+        """
+        group, layers = self._current_group(), list(self._layers)
+        checkpoint = _checkpoint.Checkpoint(
+            group.size(),
+            {
+                each.key: _checkpoint.SavedLayer(each.number, each.shape, each.uses)
+                for each in layers
+            },
+            self._bit_changes,
+            tuple(books.steps for books in self._codebooks),
+            self._feedback is not None,
+            self._feedback.copy_residuals(filter(self._widths.is_large, layers))
+            if self._feedback
+            else None,
+        )
+        return _checkpoint.write(checkpoint, group.rank())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Not collective, but every rank must load. It warns about residuals that it cannot keep.
+
+        A damaged state, or one for another model, raises ValueError and changes nothing.
+        """
+        group = self._current_group()
+        saved = _checkpoint.read(state_dict, group.rank())
+        self._check_fits(saved.layers)
+        bits, patterns = saved.bit_changes
+        widths = self._initial_widths.changed(
+            bits, None if patterns is None else dict(patterns), self._layers
+        )
+        residuals = self._keepable_residuals(saved, group)
+
+        known = {layer.key: layer for layer in self._layers}
+        for key, entry in saved.layers.items():
+            layer = known[key] = known.get(key) or self._layers.expect(entry.shape)
+            layer.number, layer.uses = entry.number, entry.uses
+        self._widths, self._bit_changes = widths, saved.bit_changes
+        for books, steps in zip(self._codebooks, saved.codebook_steps, strict=False):
+            books.steps = steps
+        if self._feedback:
+            self._feedback.load({known[key]: each.clone() for key, each in residuals.items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no group until its first step, and no codebooks."""
+        return {**self.__dict__, "_group": None, "_follows_ddp": True, "_codebooks": []}
+
+    def _bind(self, process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+        self._group = resolve_group(process_group)
+        if backend := cgx_backend(self._group):
+            backend.leave_compression_to_hooks()
+        return self._group
+
+    def _group_for(self, ddp: DistributedDataParallel | None) -> dist.ProcessGroup:
+        if ddp and self._follows_ddp and ddp.process_group is not self._group:
+            return self._bind(ddp.process_group)
+        return self._group if self._group is not None else self._bind(None)
+
+    def _current_group(self) -> dist.ProcessGroup:
+        return self._group_for(next(iter(wrappers_using(self)), None))
+
+    def _check_fits(self, saved: Mapping[str, _checkpoint.SavedLayer]) -> None:
+        known: dict[str, Layer] = {layer.key: layer for layer in self._layers}
+        problems = [f"it lacks {key}" for key in known if key not in saved]
+        for key, entry in saved.items():
+            if key in known and known[key].shape != entry.shape:
+                problems.append(f"its {key} has the shape {entry.shape}, not {known[key].shape}")
+            elif key not in known and key != f"#{entry.number}":
+                problems.append(f"it has {key}, which this CGXState's model= lacks")
+        if wrappers := wrappers_using(self):
+            # Unnamed layers are matched one by one in the first step. This catches most at once.
+            parameters = {each for ddp in wrappers for each in ddp.parameters()}
+            shapes = collections.Counter(Layer(each, "", 0, []).shape for each in parameters)
+            unnamed = (entry.shape for key, entry in saved.items() if key.startswith("#"))
+            extra = collections.Counter(unnamed) - shapes
+            problems += [f"it has a layer of shape {shape} too many" for shape in extra]
+        if problems:
+            raise ValueError(
+                f"this CGX state is for another model: {'; '.join(problems[:3])}. Load it into a "
+                "CGXState made like the one that saved it, or go on without it"
+            )
+
+    def _keepable_residuals(
+        self, saved: _checkpoint.Checkpoint, group: dist.ProcessGroup
+    ) -> dict[str, torch.Tensor]:
+        if not self._feedback:
+            lost = "error feedback is off now" if saved.error_feedback else None
+        elif not saved.error_feedback:
+            lost = "it was saved without error feedback"
+        elif saved.world_size != group.size():
+            lost = f"it was saved with {saved.world_size} ranks, and there are {group.size()} now"
+        elif saved.residuals is None:
+            lost = f"another rank saved it; let rank {group.rank()} save and load its own"
+        else:
+            return saved.residuals
+        if lost:
+            warnings.warn(
+                f"loaded the CGX state without error-feedback residuals, which hold one step's "
+                f"rounding errors: {lost}",
+                stacklevel=3,
+            )
+        return {}

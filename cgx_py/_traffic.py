@@ -1,0 +1,116 @@
+"""Sends a state's buffers, with cached plans, and counts what that takes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from . import _C
+from ._engines import engine_for
+from ._layers import Layer
+from ._settings import logger
+from ._widths import Widths
+
+
+class Shape(NamedTuple):
+    """How a buffer holds its layers."""
+
+    layers: tuple[Layer, ...]
+    # Each layer's length and row width, if it is a shard. Otherwise those of the whole layer.
+    shards: tuple[tuple[int, int], ...] | None = None
+    # Whether the buffer holds all layers' shards for each rank in turn, which gets their result.
+    scatter: bool = False
+    seed_offset: int = 0
+
+
+@dataclasses.dataclass
+class _CachedPlan:
+    plan: _C.Plan
+    widths: Widths
+    # Each layer's use count less the first's. They advance together, so the plan stays valid.
+    uses: list[int]
+
+
+def can_compress(buffer: torch.Tensor) -> bool:
+    return _C.is_compressible(buffer) and not _C.ExactScope.active()
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._plans: dict[tuple[object, ...], _CachedPlan] = {}
+        self._meter = _C.Meter()
+        self._calls = self._bytes_sent = self._bytes_uncompressed = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Traffic, ()
+
+    def stats(self) -> dict[str, Any]:
+        sent, uncompressed = self._bytes_sent, self._bytes_uncompressed
+        return {
+            "calls": self._calls,
+            "bytes_sent": sent,
+            "bytes_uncompressed": uncompressed,
+            "ratio": uncompressed / sent if sent else 1.0,
+            "seconds": self._meter.seconds,
+            "coding_seconds": self._meter.coding_seconds,
+        }
+
+    def start(
+        self,
+        group: dist.ProcessGroup,
+        buffer: torch.Tensor,
+        shape: Shape,
+        widths: Widths,
+        average: bool = True,
+        residuals: _C.Residuals | None = None,
+    ) -> dist.Work:
+        """Collective. The caller advances the layers' use counts."""
+        engine = engine_for(group, buffer.device, widths.settings)
+        key = (buffer.dtype, buffer.device, group.rank(), group.size(), shape)
+        first = shape.layers[0].uses
+        uses = [(layer.uses - first) % 2**64 for layer in shape.layers]
+        cached = self._plans.get(key)
+        if not (cached and cached.widths is widths and cached.uses == uses):
+            plan = _make_plan(engine, group.size(), buffer.dtype, shape, widths, uses)
+            cached = self._plans[key] = _CachedPlan(plan, widths, uses)
+        divisor = group.size() if average else 1
+        work = engine.run_plan(buffer, cached.plan, divisor, first, self._meter, residuals)
+        self._count(cached.plan.bytes_sent, cached.plan.bytes_uncompressed)
+        return work
+
+    def count_exact(self, world: int, buffer: torch.Tensor, shape: Shape) -> None:
+        """For a buffer that torch reduces itself."""
+        values = buffer._values() if buffer.is_sparse else buffer
+        size = (1 if shape.scatter else 2) * (world - 1) * values.nbytes // world
+        self._count(size, size)
+        for layer in shape.layers:
+            layer.wire_bits = layer.wire_bits or 8.0 * buffer.element_size()
+
+    def _count(self, sent: int, uncompressed: int) -> None:
+        self._calls += 1
+        self._bytes_sent += sent
+        self._bytes_uncompressed += uncompressed
+
+
+def _make_plan(
+    engine: _C.Engine, world: int, dtype: torch.dtype, shape: Shape, widths: Widths, uses: list[int]
+) -> _C.Plan:
+    layers = shape.layers
+    seed = (int(widths.settings["CGX_SEED"].text) + shape.seed_offset) % 2**64
+    sizes = shape.shards or [(layer.length, layer.row_width) for layer in layers]
+    codings = [widths.coding(layer) for layer in layers]
+    spans = [
+        _C.Span(*size, coding, seed, layer.number, use, owner)
+        for owner in (range(world) if shape.scatter else [-1])
+        for layer, size, coding, use in zip(layers, sizes, codings, uses, strict=True)
+    ]
+    collective = _C.Collective.reduce_scatter if shape.scatter else _C.Collective.all_reduce
+    plan = engine.plan(spans, dtype, collective)
+    for layer, (length, _), coding, sent in zip(
+        layers, sizes, codings, plan.span_bytes, strict=False
+    ):
+        layer.codec, layer.bits = coding.codec.name, coding.bits
+        layer.wire_bits = 8 * sent / max(length, 1)
+    logger.debug("planned a bucket of %d layers: %d bytes per step", len(layers), plan.bytes_sent)
+    return plan

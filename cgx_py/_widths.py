@@ -1,0 +1,89 @@
+"""Chooses each layer's coding: small layers stay exact, and name patterns override the bits."""
+
+import difflib
+import fnmatch
+import warnings
+from collections.abc import Mapping
+
+from . import _C
+from ._layers import Layer, Layers
+from ._settings import as_texts
+
+Patterns = Mapping[str, object]
+
+_ANY_LENGTH = 2**63 - 1  # above every minimal size
+
+
+def _matches(pattern: str, layer: Layer) -> bool:
+    # With the dot, "*.embed*" also finds a top-level "embed.weight".
+    names = (name for path in layer.paths for name in (path, f".{path}"))
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
+class Widths:
+    """It never changes, so that a refused change leaves the old one in place."""
+
+    def __init__(
+        self, settings: _C.Settings, layer_min_size: int, patterns: Patterns, layers: Layers
+    ) -> None:
+        if not isinstance(patterns, Mapping) or not all(isinstance(key, str) for key in patterns):
+            raise TypeError(f'layers={patterns!r}: expected a dict such as {{"head.*": 32}}')
+        self.settings, self.layer_min_size = settings, layer_min_size
+        self.patterns = dict(patterns)
+        self._chosen: dict[Layer, _C.Settings] = {}
+        for pattern, bits in patterns.items():
+            try:
+                own = settings.with_arguments(as_texts({"bits": bits}))
+            except ValueError as error:
+                raise ValueError(f"layers[{pattern!r}]: {error}") from None
+            claimed = self._claim(pattern, layers)
+            self._chosen |= dict.fromkeys(claimed, own)
+            if own.coding(_ANY_LENGTH).bits != _C.exact_bits and not any(
+                map(self.is_large, claimed)
+            ):
+                warnings.warn(
+                    f"layers[{pattern!r}] has no effect: it matches only parameters that are 1-D "
+                    f"or smaller than layer_min_size={layer_min_size}, which stay exact",
+                    stacklevel=1,
+                )
+
+        for each in (settings, *self._chosen.values()):
+            coding = each.coding(_ANY_LENGTH)
+            feeds_back = each["CGX_COMPRESSION_ERROR_FEEDBACK"].text == "1"
+            if feeds_back and (coding.codec, coding.bits) == (_C.Codec.maxmin, 1):
+                warnings.warn(
+                    "the errors of maxmin at 1 bit are as large as its input, so error feedback "
+                    "lets them grow without bound: use hadamard, or more bits",
+                    stacklevel=1,
+                )
+
+    def changed(self, bits: object, patterns: Patterns | None, layers: Layers) -> "Widths":
+        settings = self.settings.with_arguments(as_texts({"bits": bits}))
+        patterns = self.patterns if patterns is None else patterns
+        return Widths(settings, self.layer_min_size, patterns, layers)
+
+    def is_large(self, layer: Layer) -> bool:
+        return layer.parameter.dim() >= 2 and layer.parameter.numel() >= self.layer_min_size
+
+    def coding(self, layer: Layer) -> _C.Coding:
+        if not self.is_large(layer):
+            return _C.Coding()
+        return self._chosen.get(layer, self.settings).coding(layer.length)
+
+    def _claim(self, pattern: str, layers: Layers) -> list[Layer]:
+        names = [path for layer in layers for path in layer.paths]
+        if not names:
+            raise ValueError("layers= needs the parameters' names: pass model= to CGXState")
+        found = [layer for layer in layers if _matches(pattern, layer)]
+        if not found:
+            nearest = difflib.get_close_matches(pattern.strip("*"), names, cutoff=0)
+            raise ValueError(
+                f"layers[{pattern!r}] matches no parameter: a pattern must cover a whole name, "
+                f"such as {', '.join(nearest)}, with * for any part"
+            )
+        if claimed := [layer for layer in found if layer not in self._chosen]:
+            return claimed
+        raise ValueError(
+            f"layers[{pattern!r}] matches only parameters that earlier patterns took: the first "
+            "match wins, so move it up"
+        )

@@ -1,0 +1,75 @@
+"""Fine-tunes a pretrained Hugging Face language model with the Trainer and compressed gradients.
+
+    pip install ".[frameworks]"
+    torchrun --standalone --nproc-per-node 2 examples/finetune_trainer.py
+
+Only the callback differs from a plain Trainer script.
+"""
+
+import argparse
+import pydoc_data.topics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import cgx_py
+
+CONTEXT, HELD_OUT = 64, 32
+
+
+class Compress(transformers.TrainerCallback):  # type: ignore[misc]
+    """The Trainer wraps the model in DDP only once training begins."""
+
+    def __init__(self, trainer: transformers.Trainer, bits: int | None) -> None:
+        self.trainer, self.bits = trainer, bits
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.cgx = cgx_py.register(self.trainer.model_wrapped, bits=self.bits)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Fine-tunes a causal language model on a text.")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="default: %(default)s")
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument("--bits", type=int, help="1 to 8, or 32 for exact")
+    parser.add_argument("--steps", type=int, default=30)
+    args = parser.parse_args()
+    text = args.text.read_text() if args.text else "".join(pydoc_data.topics.topics.values())
+    tokens = transformers.AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    if len(tokens) < 2 * HELD_OUT * CONTEXT:
+        parser.error(f"--text has {len(tokens)} tokens: expected {2 * HELD_OUT * CONTEXT} or more")
+    windows = torch.tensor(tokens).unfold(0, CONTEXT, CONTEXT)
+    examples = [{"input_ids": window, "labels": window} for window in windows]
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=args.steps,
+            per_device_train_batch_size=2,
+            learning_rate=1e-4,
+            save_strategy="no",
+            report_to="none",
+            use_cpu=not torch.cuda.is_available(),
+            ddp_find_unused_parameters=False,
+        )
+        trainer = transformers.Trainer(
+            transformers.AutoModelForCausalLM.from_pretrained(args.model),
+            arguments,
+            train_dataset=examples[:-HELD_OUT],
+            eval_dataset=examples[-HELD_OUT:],
+        )
+        trainer.add_callback(compress := Compress(trainer, args.bits))
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        after = trainer.evaluate()["eval_loss"]
+    if trainer.is_world_process_zero():
+        ratio = compress.cgx.stats()["ratio"]
+        print(f"held-out loss {before:.3f} before, {after:.3f} after; {ratio:.1f}x fewer bytes")
+    trainer.accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()
