@@ -27,16 +27,20 @@ std::vector<const Backend::Route*> Backend::routes() const {
   return nccl_ ? std::vector{&gloo_, &*nccl_} : std::vector{&gloo_};
 }
 
-const Backend::Route& Backend::route(c10::Device device) {
-  if (device.is_cpu() || !nccl_) return gloo_;
+const Backend::Route& Backend::route(c10::Device device) const {
+  return device.is_cpu() || !nccl_ ? gloo_ : *nccl_;
+}
+
+void Backend::bind(c10::Device device) {
+  if (&route(device) == &gloo_) return;
   last_used_ = AlignedDevice{device};
   // The first NCCL backend connects at its first call. Its successor, "nccl2", does so when bound.
   Base& nccl = *nccl_->backend;
   if (!nccl.getBoundDeviceId() && nccl.getBackendName() != "nccl") nccl.setBoundDeviceId(device);
-  return *nccl_;
 }
 
 Base& Backend::inner(const at::Tensor& tensor) {
+  bind(tensor.device());
   const Route& chosen = route(tensor.device());
   if (&chosen != &gloo_ && coalescing_ && !std::exchange(coalescing_->on_nccl, true)) {
     chosen.backend->startCoalescing();
@@ -205,9 +209,9 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 // opts.device does not get through torch's dispatcher. Without a named device NCCL would guess one.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   if (!nccl_ || (opts.device_ids.empty() && !getBoundDeviceId())) return barrier_over_gloo(opts);
-  route(getBoundDeviceId()
-            ? *getBoundDeviceId()
-            : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids[0])));
+  bind(getBoundDeviceId()
+           ? *getBoundDeviceId()
+           : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids[0])));
   if (const WorkPtr compressed = gloo_.engine->pending()) compressed->wait();
   if (const WorkPtr compressed = nccl_->engine->pending()) compressed->synchronize();
   return nccl_->backend->barrier(opts);

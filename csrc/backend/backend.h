@@ -34,7 +34,10 @@ class Backend final : public c10d::Backend {
   // Without `nccl`, a device's tensors go over gloo too.
   Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings, Splitter splitter);
 
-  const std::shared_ptr<Engine>& engine(c10::Device device) { return route(device).engine; }
+  const std::shared_ptr<Engine>& engine(c10::Device device) {
+    bind(device);
+    return route(device).engine;
+  }
 
   // From now on a hook says what is a gradient, so plain all_reduce stays exact.
   void leave_compression_to_hooks() { compress_ = false; }
@@ -99,8 +102,9 @@ class Backend final : public c10d::Backend {
   void abort() override;
 
  private:
-  // The route for a call on `device` that is about to be made.
-  const Route& route(c10::Device device);
+  const Route& route(c10::Device device) const;
+  // Must come before any call on `device`.
+  void bind(c10::Device device);
   std::vector<const Route*> routes() const;
 
   // The backend for a call that is about to be made.

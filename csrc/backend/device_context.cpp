@@ -46,7 +46,7 @@ const at::Tensor& DeviceContext::reserve(const Plan& plan) {
   return scratch_;
 }
 
-void DeviceContext::run(const Job& job, Transport& transport) {
+void DeviceContext::run(const Job& job, Transport& transport, c10::Event* started) {
   const at::Tensor runs = upload_runs(*job.plan, stream_.device());
   // The tensor belongs to the caller's stream, which may release it without waiting for the job.
   const auto keep = [&](const at::Tensor& tensor) {
@@ -58,6 +58,7 @@ void DeviceContext::run(const Job& job, Transport& transport) {
     keep(residuals->old_values), keep(residuals->new_values), keep(residuals->loss_scale);
   }
   job.ready->block(stream_);
+  if (started) started->record(stream_);
   const at::Tensor flat = job.tensor.contiguous();
   const Call call{flat.data_ptr(),
                   static_cast<const Run*>(runs.data_ptr()),

@@ -50,8 +50,9 @@ class DeviceContext {
   // Returns scratch memory that is large enough for the plan.
   const at::Tensor& reserve(const Plan& plan);
 
-  // Enqueues the whole job. `transport` must be working on what reserve() returned.
-  void run(const Job& job, Transport& transport);
+  // Enqueues the whole job. `transport` must be working on what reserve() returned. `started`,
+  // if given, is recorded once the job's tensor is ready.
+  void run(const Job& job, Transport& transport, c10::Event* started = nullptr);
 
  private:
   const c10::Stream stream_;

@@ -87,11 +87,8 @@ class StreamLane final : public Lane {
     job.ready = mark(current_stream(device));
     const c10::StreamGuard on_side_stream(context->stream());
     Timing timing{job.meter, nullptr, nullptr};
-    if (timing.meter) {
-      job.ready->block(context->stream());
-      timing.start = mark(context->stream(), with_timing());
-    }
-    enqueue(*context, job);
+    if (timing.meter) timing.start = std::make_shared<c10::Event>(device.type(), with_timing());
+    enqueue(*context, job, timing.start.get());
     if (timing.meter) {
       timing.end = mark(context->stream(), with_timing());
       timings_.push_back(std::move(timing));
@@ -121,11 +118,11 @@ class StreamLane final : public Lane {
   }
 
  private:
-  void enqueue(DeviceContext& context, const Job& job) {
+  void enqueue(DeviceContext& context, const Job& job, c10::Event* started) {
     const c10::InferenceMode no_autograd;
     NcclTransport transport(*nccl_, context.reserve(*job.plan));
     try {
-      context.run(job, transport);
+      context.run(job, transport, started);
     } catch (const std::exception& error) {
       refusal_ = c10::str(kUnusable, "a compressed all_reduce failed: ", error.what());
       throw;

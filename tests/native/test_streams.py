@@ -150,6 +150,19 @@ def test_without_any_one_event_wait_the_result_is_wrong(run, backend, wait_by, l
     assert run(one_call, wait_by, lost_wait, backend=backend) == [False, False]
 
 
+def waits_for_the_caller(fake, rank, world):
+    buffer = upload(torch.ones(LENGTH))
+    bucket = types.SimpleNamespace(buffer=lambda: buffer, parameters=lambda: [buffer])
+    fake.lose_wait("side waits for caller")
+    cgx_py.cgx_hook(cgx_py.CGXState(), bucket).wait()
+    return fake.waits_lost()
+
+
+def test_a_timed_job_waits_for_the_caller_once(run):
+    """With a second wait, the test above could not miss the first."""
+    assert run(waits_for_the_caller) == [1, 1]
+
+
 def released_early(fake, rank, world, forget):
     values = random_values(LENGTH, seed=rank)
     expected = on_the_cpu(values)
