@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from cgx_py import _C
 from tests import devices
 from tests.codec import kernels, reference
+from tests.codec.corners import corners
 from tests.codec.kernels import CODECS, DTYPES, make_layer
 from tests.codec.samples import KINDS, sample, some_feedback
 from tests.ranks import raw
@@ -60,6 +61,12 @@ def test_small_cases_of_every_path(dtype):
         inputs = [sample(kind, length, dtype, 0) for kind in ("zero_rows", "uneven", "zero_rows")]
         for variant in ({}, {"gather": False}, {"feedback": some_feedback(inputs, 0)}):
             check(layer, inputs, 1, owner % 3, misalignment, **variant)
+
+
+@pytest.mark.any_device
+def test_the_limits_of_shortcuts():
+    for layer, inputs in corners():
+        check(layer, inputs, divisor=1, owner=len(inputs) - 1)
 
 
 @st.composite

@@ -15,6 +15,7 @@ from cgx_py import _C
 from cgx_py._build import find_tool
 from cgx_py._nvcc import find_nvcc
 from tests.codec import kernels, reference
+from tests.codec.corners import corners
 from tests.codec.samples import KINDS, sample
 from tests.ranks import raw, run_command
 
@@ -110,6 +111,7 @@ def cases(repeats):
 
 def check_cases(command, repeats=2):
     chosen = list(cases(repeats))
+    chosen += [Case(layer, inputs, 1, len(inputs) - 1, 0) for layer, inputs in corners()]
     requests = b"".join(case.request() for case in chosen)
     result = subprocess.run(
         command,

@@ -5,11 +5,13 @@
 // Lanes that meet in different shuffles, or threads in different barriers, stop the program.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
+#include <algorithm>
 #include <functional>
 
 #undef __shared__
@@ -56,6 +58,24 @@ inline uint32_t ballot(unsigned mask, bool vote, const void* site) {
 inline float min(float a, float b) { return a < b || b != b ? a : b; }
 inline float max(float a, float b) { return a > b || b != b ? a : b; }
 
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = low | uint64_t{high} << 32;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
+inline int dot_two(int halves, int bytes, int start) {
+  return start + static_cast<int16_t>(halves) * static_cast<int8_t>(bytes) +
+         (halves >> 16) * static_cast<int8_t>(bytes >> 8);
+}
+
+// Knuth's two-sum gives the error of rounding to nearest.
+inline float add_rounding_down(float a, float b) {
+  const float sum = a + b, b_part = sum - a;
+  return (a - (sum - b_part)) + (b - b_part) < 0.f ? nextafterf(sum, -INFINITY) : sum;
+}
+
 }  // namespace simt
 
 #define SIMT_SITE     \
@@ -67,6 +87,14 @@ inline float max(float a, float b) { return a > b || b != b ? a : b; }
 #define blockIdx simt::block
 #define fminf simt::min
 #define fmaxf simt::max
+#define __byte_perm simt::permute_bytes
+#define __dp2a_lo simt::dot_two
+#define __dp2a_hi(halves, bytes, start) simt::dot_two(halves, (bytes) >> 16, start)
+#define __funnelshift_r(low, high, by) \
+  static_cast<uint32_t>((uint64_t{static_cast<uint32_t>(high)} << 32 | (low)) >> (by) % 32)
+#define __fadd_rd simt::add_rounding_down
+#define __umulhi(a, b) static_cast<uint32_t>(uint64_t{static_cast<uint32_t>(a)} * (b) >> 32)
+#define __vimin_s32_relu(a, b) std::max(std::min(a, b), 0)
 #define __syncthreads() simt::barrier(SIMT_SITE)
 #define __shfl_sync(mask, v, source) simt::shuffle(mask, v, (source) % 32, SIMT_SITE)
 #define __shfl_xor_sync(mask, v, by) simt::shuffle(mask, v, simt::lane() ^ (by), SIMT_SITE)

@@ -1,4 +1,4 @@
-// The three passes, with one thread block per segment. Each value is read or written once.
+// The three passes, with one thread block per segment and one trip through memory.
 // There is no launch syntax here, so that the tests can run this same source on a CPU.
 #pragma once
 
@@ -12,21 +12,19 @@ namespace cgx::cuda {
 
 __shared__ ValueRange warp_ranges[kThreads / kWarp];
 
-// The extremes of the first `count` values, without NaN. Has barriers.
+CGX_DEVICE ValueRange no_range() { return {infinity(), -infinity()}; }
+
+// The extremes of the first `count` values, without NaN. Has a barrier.
 CGX_DEVICE ValueRange find_range(const Tile<float>& x, int count) {
-  const auto min = [](float a, float b) { return lesser(a, b); };
-  const auto max = [](float a, float b) { return greater(a, b); };
-  ValueRange range{infinity(), -infinity()};
+  ValueRange range = no_range();
 #pragma unroll
   for (int r = 0; r < kTile; ++r) {
-    if (index_of(r) < count) range = {min(x[r], range.low), max(x[r], range.high)};
+    if (is_before(r, count)) range = join(range, {x[r], x[r]});
   }
-  range = {combine_lanes<kWarp>(range.low, min), combine_lanes<kWarp>(range.high, max)};
+  range = join_lanes<kWarp>(range);
   if (lane_index() == 0) warp_ranges[thread_index() / kWarp] = range;
   __syncthreads();
-  for (const ValueRange& other : warp_ranges)
-    range = {min(other.low, range.low), max(other.high, range.high)};
-  __syncthreads();
+  for (const ValueRange& other : warp_ranges) range = join(range, other);
   return {range.low + 0.f, range.high + 0.f};
 }
 
@@ -50,15 +48,14 @@ CGX_DEVICE void encode_tile(const Segment& segment, uint32_t key, Tile<float>& x
   copy_bytes(out, staged_vectors, layout.tail_at);
 }
 
-// Registers past the coded values get any value.
-CGX_DEVICE void decode_staged(const Segment& segment, uint32_t key, Tile<float>& x) {
+// Gives `take` each register's number and value, which can be anything past the coded values.
+// Returns a bound for store_tile.
+template <class Take>
+CGX_DEVICE float decode_staged(const Segment& segment, uint32_t key, Take take) {
   const Layout& layout = segment.run->layout;
-  if (layout.coding.codec == Codec::kHadamard) {
-    decode_hadamard(layout, key, x);
-  } else {
-    decode_maxmin(layout, x);
-  }
-  apply_flags(segment, x);
+  const uint32_t zeros = read_flags(segment);
+  return layout.coding.codec == Codec::kHadamard ? decode_hadamard(layout, key, zeros, take)
+                                                 : decode_maxmin(layout, zeros, take);
 }
 
 // No thread may still be reading the staged bytes.
@@ -66,6 +63,8 @@ CGX_DEVICE void stage(const Layout& layout, const uint8_t* in) {
   copy_bytes(staged_vectors, in, ceil_div(layout.tail_at, 16) * 16);
   __syncthreads();
 }
+
+CGX_DEVICE bool has_tail(const Layout& layout) { return layout.coded < layout.length; }
 
 CGX_DEVICE void write_padding(const Layout& layout, uint8_t* out) {
   if (layout.padding_at + thread_index() < layout.bytes)
@@ -114,48 +113,69 @@ CGX_DEVICE void reduce_tail(const Batch& batch, const Segment& segment, uint8_t*
   }
 }
 
-// The sum over ranks, divided, with overflows marked.
+// What `rank` sent as the range of its fp16 values. One warp finds this rank's own by itself.
+CGX_DEVICE ValueRange range_of(int rank, const Batch& batch, const Segment& segment) {
+  const Layout& layout = segment.run->layout;
+  ValueRange range = no_range();
+  if (rank != batch.rank) {
+    memcpy(&range, bytes_in(batch.inbox, rank, batch, segment) + layout.range_at, sizeof range);
+    return range;
+  }
+#pragma unroll 4
+  for (int i = lane_index(); i < layout.coded; i += kWarp) {
+    const float x = widen(DType::kFloat16, reinterpret_cast<const uint16_t*>(segment.data)[i]);
+    range = join(range, {x, x});
+  }
+  return join_lanes<kWarp>(range);
+}
+
+// See overflow_limits. Sums this large are rare, so the ranges are gathered only once one shows.
+CGX_DEVICE void mark_overflows(const Batch& batch, const Segment& segment, Tile<float>& sum) {
+  float largest = 0.f;
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) largest = fmaxf(largest, fabsf(sum[r]));
+  if (!__any_sync(kAllLanes, largest >= kFloat16Overflow)) return;
+  ValueRange bound{0.f, 0.f};
+#pragma unroll 1
+  for (int rank = 0; rank < batch.world; ++rank) {
+    const ValueRange range = range_of(rank, batch, segment);
+    bound = {bound.low + range.low, bound.high + range.high};
+  }
+  const ValueRange limits = overflow_limits(bound, batch.divisor);
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) sum[r] = mark_overflow(sum[r], limits);
+}
+
+// Adds the ranks' values in their order. Has barriers.
 template <DType kType>
 CGX_DEVICE void sum_ranks(const Batch& batch, const Segment& segment, Tile<float>& sum) {
   const Layout& layout = segment.run->layout;
-  const bool may_overflow = kType == DType::kFloat16 && batch.divisor < batch.world;
-  ValueRange bound{0.f, 0.f};
-  const auto widen_bound = [&](ValueRange range) {
-    bound = {bound.low + range.low, bound.high + range.high};
-  };
-
   // The first two terms commute, so ranks 0 and 1 both start with their own values. Those loads are
   // then in flight while a peer's bytes are decoded.
   const bool own_first = batch.rank < 2;
   if (own_first) {
-    load_tile<kType>(segment.data, layout.coded, sum);
-    if (may_overflow) widen_bound(find_range(sum, layout.coded));
+    load_tile<kType>(segment.data, layout.coded, Into{sum});
   } else {
 #pragma unroll
     for (int r = 0; r < kTile; ++r) sum[r] = -0.f;
   }
+  const auto add = [&](int r, float term) { sum[r] += term; };
 #pragma unroll 1
   for (int rank = 0; rank < batch.world; ++rank) {
-    Tile<float> term;
     if (rank != batch.rank) {
       stage(layout, bytes_in(batch.inbox, rank, batch, segment));
-      decode_staged(segment, key_of(batch, segment, rank, Stage::kScatter), term);
-      if (may_overflow) {
-        ValueRange range;
-        memcpy(&range, staged(layout.range_at), sizeof range);
-        widen_bound(range);
-      }
+      decode_staged(segment, key_of(batch, segment, rank, Stage::kScatter), add);
       __syncthreads();
-    } else if (own_first) {
-      continue;
-    } else {
-      load_tile<kType>(segment.data, layout.coded, term);
-      if (may_overflow) widen_bound(find_range(term, layout.coded));
+    } else if (!own_first) {
+      load_tile<kType>(segment.data, layout.coded, add);
     }
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) sum[r] += term[r];
   }
+}
 
+// Turns the sum into what encode_tile takes.
+template <DType kType>
+CGX_DEVICE void finish_sum(const Batch& batch, const Segment& segment, Tile<float>& sum) {
+  const Layout& layout = segment.run->layout;
   const float divisor = static_cast<float>(batch.divisor), inverse = 1.f / divisor;
   if ((batch.divisor & (batch.divisor - 1)) == 0) {
 #pragma unroll
@@ -164,15 +184,11 @@ CGX_DEVICE void sum_ranks(const Batch& batch, const Segment& segment, Tile<float
 #pragma unroll
     for (int r = 0; r < kTile; ++r) sum[r] /= divisor;
   }
-  if (may_overflow) {
-    const ValueRange limits = overflow_limits(bound, batch.divisor);
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) sum[r] = mark_overflow(sum[r], limits);
-  }
   if ((own_block() + 1) * kBlock > layout.coded) {
 #pragma unroll
-    for (int r = 0; r < kTile; ++r) sum[r] = index_of(r) < layout.coded ? sum[r] : 0.f;
+    for (int r = 0; r < kTile; ++r) sum[r] = is_before(r, layout.coded) ? sum[r] : 0.f;
   }
+  if (kType == DType::kFloat16 && batch.divisor < batch.world) mark_overflows(batch, segment, sum);
 }
 
 // The second bound is blocks per multiprocessor: the most that leave enough registers.
@@ -183,27 +199,29 @@ __global__ void __launch_bounds__(kThreads, 4) encode(const Batch batch) {
   uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
   if (layout.coded > 0) {
     Tile<float> x;
-    load_tile<kType>(segment.data, layout.coded, x);
+    load_tile<kType>(segment.data, layout.coded, Into{x});
     encode_tile<kType>(segment, key_of(batch, segment, batch.rank, Stage::kScatter), x, out);
   }
-  copy_bytes(out + layout.tail_at, tail_of(segment), layout.padding_at - layout.tail_at);
+  if (has_tail(layout))
+    copy_bytes(out + layout.tail_at, tail_of(segment), layout.padding_at - layout.tail_at);
   write_padding(layout, out);
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 2) reduce(const Batch batch) {
+__global__ void __launch_bounds__(kThreads, 3) reduce(const Batch batch) {
   const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
   const Layout& layout = segment.run->layout;
   uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
   if (layout.coded > 0) {
-    const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
     Tile<float> x;
     sum_ranks<kType>(batch, segment, x);
+    finish_sum<kType>(batch, segment, x);
+    const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
     encode_tile<kType>(segment, key, x, out);
-    decode_staged(segment, key, x);
-    store_tile<kType>(x, layout.coded, segment.data);
+    const float bound = decode_staged(segment, key, Into{x});
+    store_tile<kType>(x, bound, layout.coded, segment.data);
   }
-  reduce_tail<kType>(batch, segment, out);
+  if (has_tail(layout)) reduce_tail<kType>(batch, segment, out);
   write_padding(layout, out);
 }
 
@@ -215,10 +233,12 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const Batch batch) {
   if (layout.coded > 0) {
     Tile<float> x;
     stage(layout, in);
-    decode_staged(segment, key_of(batch, segment, segment.run->owner, Stage::kGather), x);
-    store_tile<kType>(x, layout.coded, segment.data);
+    const uint32_t key = key_of(batch, segment, segment.run->owner, Stage::kGather);
+    const float bound = decode_staged(segment, key, Into{x});
+    store_tile<kType>(x, bound, layout.coded, segment.data);
   }
-  copy_bytes(tail_of(segment), in + layout.tail_at, layout.padding_at - layout.tail_at);
+  if (has_tail(layout))
+    copy_bytes(tail_of(segment), in + layout.tail_at, layout.padding_at - layout.tail_at);
 }
 
 using Kernel = void(Batch);

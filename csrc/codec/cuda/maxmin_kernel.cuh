@@ -2,13 +2,14 @@
 // of a thread's values share one. Any other size takes the slower way, value by value.
 #pragma once
 
-#include "codec/cuda/staged.cuh"
+#include "codec/cuda/rows.cuh"
 
 namespace cgx::cuda {
 
 // The extremes of each bucket, as order keys.
 __shared__ int bucket_lows[kMaxBuckets];
 __shared__ int bucket_highs[kMaxBuckets];
+__shared__ ValueRange block_ranges[kMaxBlocks];
 
 // Maps a float's bits to an integer that sorts like it, and back.
 CGX_DEVICE int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
@@ -27,51 +28,86 @@ CGX_DEVICE Buckets buckets_of(const Layout& layout) {
 }
 
 CGX_DEVICE int bucket_of(const Buckets& buckets, int index) {
-  return static_cast<int>(static_cast<uint64_t>(index) * buckets.reciprocal >> 32);
+  return static_cast<int>(__umulhi(index, buckets.reciprocal));
 }
 
 // A NaN counts as an infinite maximum, which makes the bucket non-finite just the same.
-CGX_DEVICE void note_extremes(int bucket, float low, float high, bool has_nan) {
-  atomicMin(&bucket_lows[bucket], order_key(low));
-  atomicMax(&bucket_highs[bucket], order_key(has_nan ? infinity() : high));
+CGX_DEVICE ValueRange own_extremes(const Tile<float>& x) {
+  float low = x[0], high = x[0];
+  bool has_nan = false;
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) {
+    low = fminf(low, x[r]);
+    high = fmaxf(high, x[r]);
+  }
+  // One comparison tells whether either of two values is NaN.
+#pragma unroll
+  for (int r = 0; r < kTile; r += 2) has_nan |= !(x[r] <= x[r + 1]) & !(x[r] > x[r + 1]);
+  return {low, has_nan ? infinity() : high};
 }
 
-// Has barriers.
+// The extremes of blocks `begin` to `end`, which are the same within a quad. Has a barrier.
+CGX_DEVICE ValueRange extremes_of_blocks(const Tile<float>& x, int begin, int end) {
+  ValueRange range = join_lanes<kQuad>(own_extremes(x));
+  if (leads_block()) block_ranges[own_block()] = range;
+  __syncthreads();
+#pragma unroll 1
+  for (int block = begin + quad_lane(); block < end; block += kQuad)
+    range = join(range, block_ranges[block]);
+  return join_lanes<kQuad>(range);
+}
+
+// maxmin::quantize without a dither is floor(steps + 1/2), which never passes the top. Two
+// additions that round down leave that in the low bits, with no conversion.
+CGX_DEVICE uint32_t nearest_code(const maxmin::Grid& grid, float x) {
+  const float steps = (x - grid.header.low) * grid.steps_per_unit;
+  return bit_cast<uint32_t>(__fadd_rd(__fadd_rd(steps, 0.5f), kRounder));
+}
+
+// Has a barrier.
+CGX_DEVICE void encode_whole_blocks(const Layout& layout, const Buckets& buckets, uint32_t key,
+                                    const Tile<float>& x) {
+  const Coding coding = layout.coding;
+  const int bucket = bucket_of(buckets, index_of(0)), start = bucket * buckets.size;
+  const int end = lesser(start + buckets.size, layout.coded);
+  const ValueRange range = extremes_of_blocks(x, start / kBlock, end / kBlock);
+  if (index_of(0) >= end) return;
+  const maxmin::Grid grid = maxmin::make_grid(range.low, range.high, false, coding.bits);
+  if (index_of(0) == start) staged<maxmin::Header>(layout.headers_at)[bucket] = grid.header;
+
+  Lanes lanes{};
+  if (grid.steps_per_unit != 0.f && coding.stochastic) {
+    const maxmin::Quantizer q = maxmin::make_quantizer(grid, coding.bits, true, key, bucket);
+    lanes =
+        pack(coding.bits, [&](int r) { return maxmin::quantize(q, x[r], index_of(r) - start); });
+  } else if (grid.steps_per_unit != 0.f) {
+    lanes = pack(coding.bits, [&](int r) { return nearest_code(grid, x[r]); });
+  }
+  stage_lanes(lanes, coding.bits, own_block() * kPlaneBytes * coding.bits);
+}
+
+// Fills bucket_lows and bucket_highs. Has barriers.
 CGX_DEVICE void find_extremes(const Buckets& buckets, int count, const Tile<float>& x) {
   for (int bucket = thread_index(); bucket * buckets.size < count; bucket += kThreads) {
     bucket_lows[bucket] = order_key(infinity());
     bucket_highs[bucket] = order_key(-infinity());
   }
   __syncthreads();
-  if (buckets.of_whole_blocks) {
-    float low = x[0], high = x[0];
-    bool has_nan = false;
 #pragma unroll
-    for (int r = 0; r < kTile; ++r) {
-      low = fminf(low, x[r]);
-      high = fmaxf(high, x[r]);
-      has_nan |= x[r] != x[r];
-    }
-    low = combine_lanes<kQuad>(low, [](float a, float b) { return fminf(a, b); });
-    high = combine_lanes<kQuad>(has_nan ? infinity() : high,
-                                [](float a, float b) { return fmaxf(a, b); });
-    if (leads_block() && index_of(0) < count)
-      note_extremes(bucket_of(buckets, index_of(0)), low, high, false);
-  } else {
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) {
-      if (index_of(r) < count)
-        note_extremes(bucket_of(buckets, index_of(r)), x[r], x[r], x[r] != x[r]);
-    }
+  for (int r = 0; r < kTile; ++r) {
+    if (!is_before(r, count)) continue;
+    const int bucket = bucket_of(buckets, index_of(r));
+    atomicMin(&bucket_lows[bucket], order_key(x[r]));
+    atomicMax(&bucket_highs[bucket], order_key(x[r] == x[r] ? x[r] : infinity()));
   }
   __syncthreads();
 }
 
 // Has barriers.
-CGX_DEVICE void encode_maxmin(const Layout& layout, uint32_t key, const Tile<float>& x) {
+CGX_DEVICE void encode_any_buckets(const Layout& layout, const Buckets& buckets, uint32_t key,
+                                   const Tile<float>& x) {
   const Coding coding = layout.coding;
   const int count = layout.coded;
-  const Buckets buckets = buckets_of(layout);
   maxmin::Header* const headers = staged<maxmin::Header>(layout.headers_at);
   find_extremes(buckets, count, x);
   // From here on bucket_highs holds each bucket's steps per unit.
@@ -85,49 +121,63 @@ CGX_DEVICE void encode_maxmin(const Layout& layout, uint32_t key, const Tile<flo
   __syncthreads();
   if (own_block() * kBlock >= count) return;
 
-  const auto quantizer = [&](int bucket) {
+  const Lanes lanes = pack(coding.bits, [&](int r) {
+    if (!is_before(r, count)) return 0;
+    const int bucket = bucket_of(buckets, index_of(r));
     const maxmin::Grid grid{headers[bucket], bit_cast<float>(bucket_highs[bucket])};
-    return maxmin::make_quantizer(grid, coding.bits, coding.stochastic, key, bucket);
-  };
-  const auto code = [&](const maxmin::Quantizer& q, int bucket, int r) {
-    return q.steps_per_unit == 0.f ? 0
-                                   : maxmin::quantize(q, x[r], index_of(r) - bucket * buckets.size);
-  };
-  Tile<uint32_t> codes;
-  if (buckets.of_whole_blocks) {
-    const int bucket = bucket_of(buckets, index_of(0));
-    const maxmin::Quantizer q = quantizer(bucket);
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) codes[r] = code(q, bucket, r);
-  } else {
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) {
-      const int bucket = bucket_of(buckets, index_of(r));
-      codes[r] = index_of(r) < count ? code(quantizer(bucket), bucket, r) : 0;
-    }
-  }
-  pack(codes, coding.bits, own_block() * kPlaneBytes * coding.bits);
+    if (grid.steps_per_unit == 0.f) return 0;
+    return maxmin::quantize(
+        maxmin::make_quantizer(grid, coding.bits, coding.stochastic, key, bucket), x[r],
+        index_of(r) - bucket * buckets.size);
+  });
+  stage_lanes(lanes, coding.bits, own_block() * kPlaneBytes * coding.bits);
 }
 
-CGX_DEVICE void decode_maxmin(const Layout& layout, Tile<float>& x) {
+// Has barriers.
+CGX_DEVICE void encode_maxmin(const Layout& layout, uint32_t key, const Tile<float>& x) {
   const Buckets buckets = buckets_of(layout);
-  const int bits = layout.coding.bits, last = layout.coded - 1;
-  Tile<uint32_t> codes;
-  unpack(own_block() * kPlaneBytes * bits, own_block() * kBlock <= last ? bits : 0, codes);
-  const auto header_at = [&](int r) {
-    return staged<maxmin::Header>(layout.headers_at)[bucket_of(buckets, lesser(index_of(r), last))];
-  };
-  const auto value = [&](maxmin::Header header, int r) {
-    return maxmin::dequantize(header, static_cast<float>(codes[r]));
-  };
   if (buckets.of_whole_blocks) {
-    const maxmin::Header header = header_at(0);
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) x[r] = value(header, r);
+    encode_whole_blocks(layout, buckets, key, x);
   } else {
-#pragma unroll
-    for (int r = 0; r < kTile; ++r) x[r] = value(header_at(r), r);
+    encode_any_buckets(layout, buckets, key, x);
   }
+}
+
+// See decode_staged.
+template <class Take>
+CGX_DEVICE float decode_maxmin(const Layout& layout, uint32_t zeros, Take take) {
+  const Buckets buckets = buckets_of(layout);
+  const int bits = layout.coding.bits;
+  Pairs codes;
+  unpack(own_block() * kPlaneBytes * bits, own_block() * kBlock < layout.coded ? bits : 0, codes);
+  const auto code = [&](int r) {
+    const uint32_t biased =
+        __byte_perm(codes[pair_of(r)], kRounderBits, half_of(r) ? 0x7632 : 0x7610);
+    return bit_cast<float>(biased) - kRounder;
+  };
+  // Past the last bucket this reads other staged bytes, for registers that nobody looks at.
+  const auto header_of = [&](int bucket) {
+    const float2 both = staged<float2>(layout.headers_at)[bucket];
+    return maxmin::Header{both.x, both.y};
+  };
+  if (!buckets.of_whole_blocks) {
+    // Four neighbours lie in at most two buckets.
+    const auto value = [&](int r) {
+      const int first = index_of(r - r % 4), bucket = bucket_of(buckets, first);
+      const maxmin::Header own = header_of(bucket), next = header_of(bucket + 1);
+      return maxmin::dequantize(r % 4 < (bucket + 1) * buckets.size - first ? own : next, code(r));
+    };
+    hand_over(zeros, value, take);
+    return infinity();
+  }
+  const maxmin::Header header = header_of(bucket_of(buckets, index_of(0)));
+  const float bound = fabsf(header.low) + static_cast<float>((1 << bits) - 1) * fabsf(header.step);
+  if (__any_sync(kAllLanes, zeros != 0 || !(bound <= kFloatMax))) {
+    hand_over(zeros, [&](int r) { return maxmin::dequantize(header, code(r)); }, take);
+  } else {
+    hand_over(0, [&](int r) { return header.low + code(r) * header.step; }, take);
+  }
+  return bound;
 }
 
 }  // namespace cgx::cuda

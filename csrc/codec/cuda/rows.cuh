@@ -23,6 +23,13 @@ CGX_DEVICE Rows rows_of(const Segment& segment) {
 }
 
 CGX_DEVICE void note_nonzero(const Tile<float>& x) {
+  bool has_zero = false;
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) has_zero |= x[r] == 0.f;
+  if (!__any_sync(kAllLanes, has_zero)) {
+    nonzero_words[thread_index()] = ~0u;
+    return;
+  }
 #pragma unroll
   for (int chunk = 0; chunk < 4; ++chunk) {
     uint32_t word = 0;
@@ -30,7 +37,7 @@ CGX_DEVICE void note_nonzero(const Tile<float>& x) {
     for (int i = 0; i < 8; ++i) word |= x[8 * chunk + i] != 0.f ? 1u << (i / 4 * 8 + i % 4) : 0u;
     word = combine_lanes<kQuad>(word << index_of(0) % 32,
                                 [](uint32_t a, uint32_t b) { return a | b; });
-    if (thread_index() % kQuad == chunk) nonzero_words[thread_index()] = word;
+    if (quad_lane() == chunk) nonzero_words[thread_index()] = word;
   }
 }
 
@@ -58,13 +65,14 @@ CGX_DEVICE void write_flags(const Segment& segment) {
   }
 }
 
-CGX_DEVICE void apply_flags(const Segment& segment, Tile<float>& x) {
+// Bit r is set if register r lies in a zero row.
+CGX_DEVICE uint32_t read_flags(const Segment& segment) {
   const Layout& layout = segment.run->layout;
   const uint8_t* flags = staged(layout.flags_at);
   bool any = false;
 #pragma unroll 1
   for (int i = lane_index(); i < layout.tail_at - layout.flags_at; i += kWarp) any |= flags[i] != 0;
-  if (!__any_sync(kAllLanes, any)) return;
+  if (!__any_sync(kAllLanes, any)) return 0;
 
   const Rows rows = rows_of(segment);
   uint32_t zero = 0;
@@ -77,8 +85,17 @@ CGX_DEVICE void apply_flags(const Segment& segment, Tile<float>& x) {
       if (++column == rows.width) column = 0, ++row;
     }
   }
+  return zero;
+}
+
+// Gives `take` each register's `value`, or zero where `zeros` says so.
+template <class Value, class Take>
+CGX_DEVICE void hand_over(uint32_t zeros, Value value, Take take) {
 #pragma unroll
-  for (int r = 0; r < kTile; ++r) x[r] = zero >> r & 1 ? 0.f : x[r];
+  for (int r = 0; r < kTile; ++r) {
+    const float decoded = value(r);
+    take(r, zeros >> r & 1 ? 0.f : decoded);
+  }
 }
 
 }  // namespace cgx::cuda

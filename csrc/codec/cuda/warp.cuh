@@ -1,7 +1,7 @@
-// Sums and scans over the 32 lanes of a warp. All lanes must call these together.
+// Sums, extremes and scans over the 32 lanes of a warp. All lanes must call these together.
 #pragma once
 
-#include "codec/portable.h"
+#include "codec/format.h"
 
 #define CGX_DEVICE static __device__ __forceinline__
 
@@ -11,7 +11,7 @@ constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 CGX_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-CGX_DEVICE int lane_index() { return thread_index() % kWarp; }
+CGX_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 
 template <class T>
 CGX_DEVICE T from_lane_xor(T value, int distance) {
@@ -28,11 +28,30 @@ CGX_DEVICE T combine_lanes(T value, Op op) {
   return value;
 }
 
+// Passes over NaN.
+CGX_DEVICE ValueRange join(ValueRange a, ValueRange b) {
+  return {fminf(a.low, b.low), fmaxf(a.high, b.high)};
+}
+
+template <int kLanes>
+CGX_DEVICE ValueRange join_lanes(ValueRange range) {
+  return {combine_lanes<kLanes>(range.low, [](float a, float b) { return fminf(a, b); }),
+          combine_lanes<kLanes>(range.high, [](float a, float b) { return fmaxf(a, b); })};
+}
+
 CGX_DEVICE int warp_sum(int value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_add_sync(kAllLanes, value);
 #else
   return combine_lanes<kWarp>(value, [](int a, int b) { return a + b; });
+#endif
+}
+
+CGX_DEVICE int warp_min(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kAllLanes, value);
+#else
+  return combine_lanes<kWarp>(value, [](int a, int b) { return lesser(a, b); });
 #endif
 }
 
