@@ -75,9 +75,9 @@ class Coding:
         codec: Codec = ...,
         stochastic: bool = ...,
         exact_tail: bool = ...,
+        contracts: bool = ...,
         bits: int = ...,
         bucket_size: int = ...,
-        contracts: bool = ...,
     ) -> None: ...
 
 class Span:

@@ -89,10 +89,10 @@ void bind_codec(py::module_& m) {
 
   const Coding exact;
   py::class_<Coding>(m, "Coding")
-      .def(py::init<Codec, bool, bool, int, int, bool>(), "codec"_a = exact.codec,
+      .def(py::init<Codec, bool, bool, bool, int, int>(), "codec"_a = exact.codec,
            "stochastic"_a = exact.stochastic, "exact_tail"_a = exact.exact_tail,
-           "bits"_a = exact.bits, "bucket_size"_a = exact.bucket_size,
-           "contracts"_a = exact.contracts)
+           "contracts"_a = exact.contracts, "bits"_a = exact.bits,
+           "bucket_size"_a = exact.bucket_size)
       .def_readonly("codec", &Coding::codec)
       .def_readonly("stochastic", &Coding::stochastic)
       .def_readonly("exact_tail", &Coding::exact_tail)

@@ -50,6 +50,9 @@ def main() -> None:
             max_steps=args.steps,
             per_device_train_batch_size=2,
             learning_rate=1e-4,
+            eval_on_start=True,
+            eval_strategy="steps",
+            eval_steps=args.steps,
             save_strategy="no",
             report_to="none",
             use_cpu=not torch.cuda.is_available(),
@@ -62,10 +65,11 @@ def main() -> None:
             eval_dataset=examples[-HELD_OUT:],
         )
         trainer.add_callback(compress := Compress(trainer, args.bits))
-        before = trainer.evaluate()["eval_loss"]
         trainer.train()
-        after = trainer.evaluate()["eval_loss"]
     if trainer.is_world_process_zero():
+        before, after = (
+            log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log
+        )
         ratio = compress.cgx.stats()["ratio"]
         print(f"held-out loss {before:.3f} before, {after:.3f} after; {ratio:.1f}x fewer bytes")
     trainer.accelerator.end_training()

@@ -25,9 +25,9 @@ struct Coding {
   Codec codec = Codec::kExact;
   bool stochastic = false;  // maxmin only
   bool exact_tail = false;  // never code a layer's last, partial bucket
+  bool contracts = false;   // hadamard only: see hadamard::contraction
   int bits = 32;
   int bucket_size = kBlock;  // values per scale; hadamard's is always kBlock
-  bool contracts = false;    // hadamard only: see hadamard::contraction
 };
 
 // The smallest and largest coded value. fp16 segments carry it so that their owner can tell a

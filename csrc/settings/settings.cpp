@@ -127,9 +127,9 @@ Coding Settings::coding(int64_t length) const {
   return {.codec = codec(),
           .stochastic = maxmin && number(kStochastic) == 1,
           .exact_tail = number(kSkipIncompleteBuckets) == 1,
+          .contracts = !maxmin && use_ == Use::kHook && number(kErrorFeedback) == 1,
           .bits = bits,
-          .bucket_size = maxmin ? static_cast<int>(number(kBucketSize)) : kBlock,
-          .contracts = !maxmin && use_ == Use::kHook && number(kErrorFeedback) == 1};
+          .bucket_size = maxmin ? static_cast<int>(number(kBucketSize)) : kBlock};
 }
 
 }  // namespace cgx::settings

@@ -23,9 +23,9 @@ def local_pass(layer, like, rank, world, owner, **options):
         getattr(_C.Codec, layer.codec),
         layer.stochastic,
         layer.exact_tail,
+        layer.contracts,
         layer.bits,
         layer.bucket_size,
-        layer.contracts,
     )
     span = _C.Span(like.numel(), layer.row_width, coding, layer.seed, layer.number, layer.uses)
     return _C.LocalPass(span, like, rank, world, owner, load_kernels, **options)

@@ -16,7 +16,7 @@ from cgx_py._build import find_tool
 from cgx_py._nvcc import find_nvcc
 from tests.codec import kernels, reference
 from tests.codec.corners import corners
-from tests.codec.samples import KINDS, sample
+from tests.codec.samples import KINDS, sample, some_feedback
 from tests.ranks import raw, run_command
 
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -59,22 +59,28 @@ class Case:
     divisor: int
     owner: int
     misalignment: int
+    feedback: reference.Feedback | None = dataclasses.field(default=None, repr=False)
+    gather: bool = True
 
     def request(self):
         layer, first = self.layer, self.inputs[0]
         header = struct.pack(
-            "<6q3Q6q",
+            "<6q3Q8qd",
             *(int(getattr(_C.Codec, layer.codec)), layer.bits, layer.bucket_size, layer.stochastic),
             *(layer.exact_tail, layer.row_width, layer.seed, layer.number, layer.uses),
             *(kernels.DTYPES.index(first.dtype), len(first), len(self.inputs), self.owner),
-            *(self.divisor, self.misalignment),
+            *(self.divisor, self.misalignment, layer.contracts, self.gather),
+            self.feedback.loss_scale if self.feedback else 0,
         )
-        return header + b"".join(map(raw, self.inputs))
+        residuals = self.feedback.residuals if self.feedback else []
+        return header + b"".join(map(raw, [*self.inputs, *residuals]))
 
     def answer(self):
         """From the compiled module, which tests/codec holds to the reference."""
-        trace = kernels.all_reduce(self.layer, self.inputs, self.divisor, self.owner)
-        return b"".join(trace.scattered) + trace.gathered + raw(trace.result) * len(self.inputs)
+        variant = {"feedback": self.feedback, "gather": self.gather}
+        trace = kernels.all_reduce(self.layer, self.inputs, self.divisor, self.owner, **variant)
+        results = [trace.result] * (len(self.inputs) if self.gather else 1)
+        return b"".join([*trace.scattered, trace.gathered, *map(raw, results + trace.residuals)])
 
 
 def cases(repeats):
@@ -96,6 +102,7 @@ def cases(repeats):
                     seed=choose.getrandbits(64),
                     number=choose.randrange(100),
                     uses=choose.getrandbits(64),
+                    contracts=codec == "hadamard" and choose.random() < 0.3,
                 )
                 length = choose.choice([0, 1024, 8192]) + choose.choice(
                     [128, choose.randint(1, 700)]
@@ -104,9 +111,10 @@ def cases(repeats):
                 inputs = [sample(each, length, dtype, choose.randrange(999)) for each in kinds]
                 world = len(inputs)
                 misalignment = choose.choice([0, choose.randrange(8)])
-                yield Case(
-                    layer, inputs, choose.choice([1, world]), choose.randrange(world), misalignment
-                )
+                place = choose.choice([1, world]), choose.randrange(world), misalignment
+                feedback = {"feedback": some_feedback(inputs, choose.randrange(999))}
+                variant = choose.choice([{}, {}, feedback, {"gather": False}])
+                yield Case(layer, inputs, *place, **variant)
 
 
 def check_cases(command, repeats=2):

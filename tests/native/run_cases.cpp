@@ -27,11 +27,12 @@ namespace {
 using namespace cgx;
 using Bytes = std::vector<uint8_t>;
 
-// Written by tests/native/programs.py, and followed by each rank's values.
+// Written by tests/native/programs.py, and followed by each rank's values, and then its residuals.
 struct Case {
   int64_t codec, bits, bucket_size, stochastic, exact_tail, row_width;
   uint64_t seed, number, uses;
-  int64_t dtype, length, world, owner, divisor, misalignment;
+  int64_t dtype, length, world, owner, divisor, misalignment, contracts, gather;
+  double loss_scale;  // 0 without error feedback
 };
 
 std::unique_ptr<Coder> make_coder(const std::string& name) {
@@ -52,12 +53,13 @@ std::unique_ptr<Coder> make_coder(const std::string& name) {
   return std::make_unique<cpu::CpuCoder>(2, name);
 }
 
-void write(const uint8_t* bytes, int64_t count) { std::fwrite(bytes, 1, count, stdout); }
+void write(const void* bytes, int64_t count) { std::fwrite(bytes, 1, count, stdout); }
 
 bool run_case(const Case& c, Coder& coder) {
   const DType dtype = static_cast<DType>(c.dtype);
-  const Coding coding{static_cast<Codec>(c.codec), c.stochastic != 0, c.exact_tail != 0,
-                      static_cast<int>(c.bits), static_cast<int>(c.bucket_size)};
+  const Coding coding{static_cast<Codec>(c.codec), c.stochastic != 0,
+                      c.exact_tail != 0,           c.contracts != 0,
+                      static_cast<int>(c.bits),    static_cast<int>(c.bucket_size)};
   const int world = static_cast<int>(c.world), owner = static_cast<int>(c.owner);
   const Span span{c.length, c.row_width, coding, c.seed, c.number, c.uses};
   const Plan plan = make_single_owner_plan(span, dtype, 0, world, owner);
@@ -68,11 +70,22 @@ bool run_case(const Case& c, Coder& coder) {
   for (Bytes& values : data) {
     if (std::fread(values.data() + skip, 1, size, stdin) != size) return false;
   }
+  const float loss_scale = static_cast<float>(c.loss_scale);
+  const size_t residuals = loss_scale != 0 ? c.length : 0;
+  std::vector<std::vector<float>> old(world, std::vector<float>(c.misalignment + residuals));
+  for (auto& values : old) {
+    if (residuals && std::fread(&values[c.misalignment], 4, residuals, stdin) != residuals)
+      return false;
+  }
+  auto kept = old;
   const auto run = [&](Pass pass, int rank, const Bytes& inbox, Bytes& outbox) {
+    Feedback feedback;
+    if (residuals)
+      feedback = {&old[rank][c.misalignment], &kept[rank][c.misalignment], &loss_scale};
     const RunRange& all = plan.pieces[0].own;
-    coder.run(pass,
-              {plan.runs.data(), all.count, all.segments, dtype, data[rank].data() + skip,
-               inbox.data(), outbox.data(), slot, rank, world, static_cast<int>(c.divisor), 0});
+    coder.run(pass, {plan.runs.data(), all.count, all.segments, dtype, data[rank].data() + skip,
+                     inbox.data(), outbox.data(), slot, rank, world, static_cast<int>(c.divisor), 0,
+                     feedback});
   };
 
   Bytes inbox(world * slot, 0xa5), outbox = inbox;
@@ -82,18 +95,22 @@ bool run_case(const Case& c, Coder& coder) {
     memcpy(&inbox[rank * slot], &outbox[owner * slot], slot);
     write(&inbox[rank * slot], slot);
   }
-  run(Pass::kReduce, owner, inbox, outbox);
-  write(&outbox[owner * slot], slot);
+  const Pass reduce = c.gather ? Pass::kReduce : Pass::kSum;
+  run(reduce, owner, inbox, outbox);
+  if (c.gather) write(&outbox[owner * slot], slot);
   for (int rank = 0; rank < world; ++rank) {
-    if (rank != owner) run(Pass::kDecode, rank, outbox, inbox);
-    write(data[rank].data() + skip, size);
+    if (rank != owner && c.gather) run(Pass::kDecode, rank, outbox, inbox);
+    if (rank == owner || c.gather) write(data[rank].data() + skip, size);
+  }
+  for (const auto& values : kept) {
+    if (residuals) write(&values[c.misalignment], 4 * residuals);
   }
 
   // Bytes that no encoder wrote may decode to anything, but must stay in bounds.
   std::minstd_rand random(static_cast<uint32_t>(c.length));
   for (uint8_t& byte : inbox) byte = static_cast<uint8_t>(random() >> 8);
   run(Pass::kDecode, (owner + 1) % world, inbox, outbox);
-  run(Pass::kReduce, owner, inbox, outbox);
+  run(reduce, owner, inbox, outbox);
   return true;
 }
 

@@ -26,7 +26,7 @@ def test_no_spills_wide_accesses_and_no_fused_multiply_adds(tmp_path, monkeypatc
     monkeypatch.setenv("CUDAFLAGS", f"{strict} --keep --keep-dir={tmp_path}")
     assert _loader.cache_folder() in _cuda.ensure_built(force=True).parents
     kernels = (tmp_path / "library.compute_90.ptx").read_text().split(".entry ")[1:]
-    assert len(kernels) == 9
+    assert len(kernels) == 18
     for kernel in kernels:
         assert re.search(r"ld(\.global)?(\.nc)?\.v4\.[fub]32", kernel)
         assert re.search(r"st(\.global)?\.v4\.[fub]32", kernel)

@@ -199,8 +199,9 @@ CGX_DEVICE void encode_hadamard(const Layout& layout, uint32_t key, Tile<float>&
                                             [](uint32_t a, uint32_t b) { return a + b; });
   if (leads_block() && own_block() * kBlock < layout.coded) {
     const int centered = static_cast<int>(dot - hadamard::center_of(place.width) * first);
+    const float factor = layout.coding.contracts ? hadamard::contraction(place.width) : 1.f;
     staged<uint16_t>(layout.headers_at)[own_block()] =
-        hadamard::block_scale(energy, direction, centered);
+        hadamard::block_scale(energy, direction, centered, factor);
   }
 }
 

@@ -1,9 +1,10 @@
-// The three passes, with one thread block per segment and one trip through memory.
+// The passes, with one thread block per segment and one trip through memory.
 // There is no launch syntax here, so that the tests can run this same source on a CPU.
 #pragma once
 
 #include <type_traits>
 
+#include "codec/cuda/feedback.cuh"
 #include "codec/cuda/hadamard_kernel.cuh"
 #include "codec/cuda/maxmin_kernel.cuh"
 #include "codec/cuda/rows.cuh"
@@ -30,20 +31,27 @@ CGX_DEVICE ValueRange find_range(const Tile<float>& x, int count) {
 
 // Stages a tile whose registers past the coded values are zero, and writes the bytes to `out`.
 // No thread may still be reading the staged bytes. Overwrites `x`.
-template <DType kType>
-CGX_DEVICE void encode_tile(const Segment& segment, uint32_t key, Tile<float>& x, uint8_t* out) {
+template <DType kType, bool kFeedback>
+CGX_DEVICE void encode_tile(const Batch& batch, const Segment& segment, uint32_t key,
+                            Tile<float>& x, uint8_t* out) {
   const Layout& layout = segment.run->layout;
+  if (layout.row_width != 0) note_nonzero(x);
+  if constexpr (kFeedback) {
+    __syncthreads();
+    write_flags(segment);
+    __syncthreads();
+    add_residuals(batch, segment, x);
+  }
   if constexpr (kType == DType::kFloat16) {
     const ValueRange range = find_range(x, layout.coded);
     if (thread_index() == 0) memcpy(staged(layout.range_at), &range, sizeof range);
   }
-  if (layout.row_width != 0) note_nonzero(x);
   if (layout.coding.codec == Codec::kHadamard) {
     encode_hadamard(layout, key, x);
   } else {
     encode_maxmin(layout, key, x);
   }
-  write_flags(segment);
+  if constexpr (!kFeedback) write_flags(segment);
   __syncthreads();
   copy_bytes(out, staged_vectors, layout.tail_at);
 }
@@ -97,6 +105,7 @@ CGX_DEVICE void store_exact(void* tail, int index, float x) {
   }
 }
 
+// `out` may be null.
 template <DType kType>
 CGX_DEVICE void reduce_tail(const Batch& batch, const Segment& segment, uint8_t* out) {
   const Layout& layout = segment.run->layout;
@@ -108,7 +117,7 @@ CGX_DEVICE void reduce_tail(const Batch& batch, const Segment& segment, uint8_t*
       sum += load_exact<kType>(rank == batch.rank ? tail_of(segment) : peer, i);
     }
     sum /= static_cast<float>(batch.divisor);
-    store_exact<kType>(out + layout.tail_at, i, sum);
+    if (out) store_exact<kType>(out + layout.tail_at, i, sum);
     store_exact<kType>(tail_of(segment), i, sum);
   }
 }
@@ -192,23 +201,29 @@ CGX_DEVICE void finish_sum(const Batch& batch, const Segment& segment, Tile<floa
 }
 
 // The second bound is blocks per multiprocessor: the most that leave enough registers.
-template <DType kType>
-__global__ void __launch_bounds__(kThreads, 4) encode(const Batch batch) {
+template <DType kType, bool kFeedback>
+__global__ void __launch_bounds__(kThreads, kFeedback ? 2 : 4) encode(const Batch batch) {
   const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
   const Layout& layout = segment.run->layout;
   uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
   if (layout.coded > 0) {
     Tile<float> x;
     load_tile<kType>(segment.data, layout.coded, Into{x});
-    encode_tile<kType>(segment, key_of(batch, segment, batch.rank, Stage::kScatter), x, out);
+    const uint32_t key = key_of(batch, segment, batch.rank, Stage::kScatter);
+    encode_tile<kType, kFeedback>(batch, segment, key, x, out);
+    if constexpr (kFeedback) {
+      decode_staged(segment, key, Into{x});
+      keep_residuals(batch, segment, x);
+    }
   }
+  if constexpr (kFeedback) clear_tail_residuals(batch, segment);
   if (has_tail(layout))
     copy_bytes(out + layout.tail_at, tail_of(segment), layout.padding_at - layout.tail_at);
   write_padding(layout, out);
 }
 
-template <DType kType>
-__global__ void __launch_bounds__(kThreads, 3) reduce(const Batch batch) {
+template <DType kType, bool kFeedback>
+__global__ void __launch_bounds__(kThreads, kFeedback ? 2 : 3) reduce(const Batch batch) {
   const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
   const Layout& layout = segment.run->layout;
   uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
@@ -217,12 +232,30 @@ __global__ void __launch_bounds__(kThreads, 3) reduce(const Batch batch) {
     sum_ranks<kType>(batch, segment, x);
     finish_sum<kType>(batch, segment, x);
     const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
-    encode_tile<kType>(segment, key, x, out);
+    encode_tile<kType, kFeedback>(batch, segment, key, x, out);
     const float bound = decode_staged(segment, key, Into{x});
+    if constexpr (kFeedback) keep_residuals(batch, segment, x);
     store_tile<kType>(x, bound, layout.coded, segment.data);
   }
+  if constexpr (kFeedback) clear_tail_residuals(batch, segment);
   if (has_tail(layout)) reduce_tail<kType>(batch, segment, out);
   write_padding(layout, out);
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 2) sum(const Batch batch) {
+  const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
+  const Layout& layout = segment.run->layout;
+  if (layout.coded > 0) {
+    Tile<float> x;
+    sum_ranks<kType>(batch, segment, x);
+    finish_sum<kType>(batch, segment, x);
+    if constexpr (kType == DType::kFloat16) __syncthreads();  // range_of reads the whole segment
+#pragma unroll
+    for (int r = 0; r < kTile; ++r) x[r] = finite_or_nan(x[r]);
+    store_tile<kType>(x, infinity(), layout.coded, segment.data);
+  }
+  if (has_tail(layout)) reduce_tail<kType>(batch, segment, nullptr);
 }
 
 template <DType kType>
@@ -244,16 +277,20 @@ __global__ void __launch_bounds__(kThreads, 4) decode(const Batch batch) {
 using Kernel = void(Batch);
 
 template <DType kType>
-Kernel* kernel_for(Pass pass) {
-  return pass == Pass::kEncode   ? encode<kType>
-         : pass == Pass::kReduce ? reduce<kType>
-                                 : decode<kType>;
+Kernel* kernel_for(Pass pass, bool feedback) {
+  if (pass == Pass::kEncode) return feedback ? encode<kType, true> : encode<kType, false>;
+  if (pass == Pass::kReduce) return feedback ? reduce<kType, true> : reduce<kType, false>;
+  return pass == Pass::kSum ? sum<kType> : decode<kType>;
 }
 
-inline Kernel* kernel_for(Pass pass, DType dtype) {
-  if (dtype == DType::kFloat32) return kernel_for<DType::kFloat32>(pass);
-  if (dtype == DType::kFloat16) return kernel_for<DType::kFloat16>(pass);
-  return kernel_for<DType::kBFloat16>(pass);
+inline Kernel* kernel_for(Pass pass, DType dtype, bool feedback) {
+  if (dtype == DType::kFloat32) return kernel_for<DType::kFloat32>(pass, feedback);
+  if (dtype == DType::kFloat16) return kernel_for<DType::kFloat16>(pass, feedback);
+  return kernel_for<DType::kBFloat16>(pass, feedback);
+}
+
+inline Kernel* kernel_for(Pass pass, const Batch& batch) {
+  return kernel_for(pass, batch.dtype, batch.feedback.old_residuals != nullptr);
 }
 
 }  // namespace cgx::cuda

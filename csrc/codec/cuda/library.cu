@@ -20,7 +20,7 @@ CGX_EXPORT const char* cgx_launch(cgx::Pass pass, const cgx::Batch* batch, int d
                                   void* stream) {
   if (const char* error = describe(cudaSetDevice(device))) return error;
   void* arguments[] = {const_cast<cgx::Batch*>(batch)};
-  const auto* kernel = reinterpret_cast<const void*>(cgx::cuda::kernel_for(pass, batch->dtype));
+  const auto* kernel = reinterpret_cast<const void*>(cgx::cuda::kernel_for(pass, *batch));
   return describe(cudaLaunchKernel(kernel, dim3(batch->segments), dim3(cgx::cuda::kThreads),
                                    arguments, 0, static_cast<cudaStream_t>(stream)));
 }
@@ -34,11 +34,14 @@ static_assert(std::is_same_v<decltype(cgx_launch), cgx::LaunchKernel>);
 CGX_EXPORT const char* cgx_prepare(int device) {
   using cgx::DType, cgx::Pass;
   if (const char* error = describe(cudaSetDevice(device))) return error;
-  for (const Pass pass : {Pass::kEncode, Pass::kReduce, Pass::kDecode}) {
+  for (const Pass pass : {Pass::kEncode, Pass::kReduce, Pass::kDecode, Pass::kSum}) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-      cudaFuncAttributes attributes;
-      const auto* kernel = reinterpret_cast<const void*>(cgx::cuda::kernel_for(pass, dtype));
-      if (const char* error = describe(cudaFuncGetAttributes(&attributes, kernel))) return error;
+      for (const bool feedback : {false, true}) {
+        cudaFuncAttributes attributes;
+        const auto* kernel =
+            reinterpret_cast<const void*>(cgx::cuda::kernel_for(pass, dtype, feedback));
+        if (const char* error = describe(cudaFuncGetAttributes(&attributes, kernel))) return error;
+      }
     }
   }
   return nullptr;
