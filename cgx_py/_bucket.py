@@ -14,16 +14,17 @@ class Bucket(NamedTuple):
     buffer: torch.Tensor
     parameters: list[torch.Tensor]
     ddp: DistributedDataParallel | None  # None if it was made before cgx_py was imported
-    # Whether to finish the step when the running backward pass ends. Reentrant checkpointing runs
-    # inner passes that end too early, so this is for the last bucket alone if that is sure to come.
-    ends_step: bool
+    is_last: bool
+    # Whether none may be marked as the last. Work for the step's end must then follow the running
+    # backward pass, although under reentrant checkpointing that can be an inner one.
+    last_is_unknown: bool
 
 
 def from_reducer(bucket: dist.GradBucket, state: object) -> Bucket:
     parameters = bucket.parameters()
     ddp = wrapper_of(parameters[0], state)
     may_skip_last = ddp is not None and ddp.skip_all_reduce_unused_params and in_backward()
-    return Bucket(bucket.buffer(), parameters, ddp, bucket.is_last() or may_skip_last)
+    return Bucket(bucket.buffer(), parameters, ddp, bucket.is_last(), may_skip_last)
 
 
 def from_python_reducer(gradient: torch.Tensor, parameter: torch.Tensor, state: object) -> Bucket:
@@ -33,4 +34,4 @@ def from_python_reducer(gradient: torch.Tensor, parameter: torch.Tensor, state: 
         strides = buffer.stride()
         buffer = buffer.permute(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
         buffer = torch.view_as_real(buffer) if buffer.is_complex() else buffer
-    return Bucket(buffer, [parameter], wrapper_of(parameter, state), True)
+    return Bucket(buffer, [parameter], wrapper_of(parameter, state), False, True)

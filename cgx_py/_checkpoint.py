@@ -29,6 +29,7 @@ class Checkpoint:
     codebook_steps: tuple[int, ...]
     error_feedback: bool
     residuals: dict[str, torch.Tensor] | None  # of this rank; None if they were not saved
+    absent_residuals: int = 0  # saved, but the loader did not ask for them
 
     def uses(self) -> int:
         return sum(layer.uses for layer in self.layers.values())
@@ -48,7 +49,8 @@ def write(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         "error_feedback": checkpoint.error_feedback,
     }
     if checkpoint.residuals is not None:
-        own = {"uses": checkpoint.uses(), "residuals": checkpoint.residuals}
+        residuals = checkpoint.residuals
+        own = {"uses": checkpoint.uses(), "count": len(residuals), "residuals": residuals}
         saved["ranks"] = {str(rank): own}
     return saved
 
@@ -107,6 +109,7 @@ def _read_residuals(own: object, path: str, checkpoint: Checkpoint) -> dict[str,
     if _field(own, "uses", int, path) != checkpoint.uses():
         return None  # a partial load left a fresh state's entry in place
     residuals = _field(own, "residuals", dict, path)
+    checkpoint.absent_residuals = max(0, _field(own, "count", int, path) - len(residuals))
     for key in residuals:
         residual = _field(residuals, key, torch.Tensor, f"{path}residuals.")
         layer = checkpoint.layers.get(key)

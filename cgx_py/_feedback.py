@@ -48,11 +48,11 @@ class Feedback:
 
     def __getstate__(self) -> dict[str, Any]:
         self.end_step()
-        return self.__dict__
+        return {**self.__dict__, "_scaler": None}  # a copy of it would never be updated
 
     def begin(self, layers: Sequence[Layer], device: torch.device) -> Pending:
         if not self._in_step.isdisjoint(layers):
-            self.end_step()  # its backward failed before the end
+            self.end_step()  # no bucket was marked as its last
         self._in_step.update(layers)
         self._step.append(Pending(layers, torch.ones((), dtype=torch.bool, device=device)))
         return self._step[-1]
@@ -88,7 +88,7 @@ class Feedback:
             residual = self._residual(layer)
             if residual is not None:
                 copies[layer.key] = residual.clone(memory_format=torch.contiguous_format)
-            elif layer.parameter.requires_grad:
+            elif layer.trainable:
                 copies[layer.key] = layer.parameter.new_zeros(layer.shape, dtype=torch.float32)
         return copies
 

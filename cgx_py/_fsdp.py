@@ -27,16 +27,18 @@ from ._widths import Patterns
 
 _REDUCE = "foreach_reduce"
 _ITS_ARGUMENTS = {
-    *("fsdp_params", "reduce_scatter_comm", "all_reduce_group"),
-    *("gradient_divide_factor", "force_sum_reduction_for_comms"),
+    "fsdp_params",
+    "reduce_scatter_comm",
+    "all_reduce_group",
+    "gradient_divide_factor",
 }
 
 
 class _ReduceScatter:
     """Stands in for FSDP's `ReduceScatter` in one call."""
 
-    def __init__(self, state: CGXState, shape: Shape, stock: Any) -> None:
-        self._state, self._shape, self._stock = state, shape, stock
+    def __init__(self, state: CGXState, shape: Shape, stock: Any, factor: float | None) -> None:
+        self._state, self._shape, self._stock, self._factor = state, shape, stock, factor
         self.allocate = stock.allocate
 
     def __call__(
@@ -46,6 +48,8 @@ class _ReduceScatter:
         if can_compress(input_tensor):
             traffic.start(group, input_tensor, self._shape, widths, op == dist.ReduceOp.AVG).wait()
             output_tensor.copy_(input_tensor.view(group.size(), -1)[group.rank()])
+            if self._factor and op == dist.ReduceOp.PREMUL_SUM:
+                output_tensor.div_(self._factor)
         else:
             self._stock(output_tensor=output_tensor, input_tensor=input_tensor, group=group, op=op)
             traffic.count_exact(group.size(), input_tensor, self._shape)
@@ -89,9 +93,8 @@ def _reduce(
         given["all_reduce_group"] = _Replicas(state, shape, replicas)
     # Each replica rounds in its own way, so that their errors average out.
     scattered = shape._replace(scatter=True, seed_offset=1 + (replicas.rank() if replicas else 0))
-    given["reduce_scatter_comm"] = _ReduceScatter(state, scattered, given["reduce_scatter_comm"])
-    if given["gradient_divide_factor"] is not None:
-        given["force_sum_reduction_for_comms"] = True  # FSDP then divides by itself
+    comm, factor = given["reduce_scatter_comm"], given["gradient_divide_factor"]
+    given["reduce_scatter_comm"] = _ReduceScatter(state, scattered, comm, factor)
     result = stock(*call.args, **call.kwargs)
     for layer in shape.layers:
         layer.uses += 1

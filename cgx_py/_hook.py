@@ -1,6 +1,9 @@
 """The DDP communication hook."""
 
 # No `from __future__ import annotations`: DDP compares the hook's annotations with real types.
+import functools
+import weakref
+
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -12,7 +15,11 @@ from ._collectives import exact
 from ._state import LAYER_MIN_SIZE, CGXState
 from ._traffic import Shape, can_compress
 from ._widths import Patterns
-from ._wrappers import remember, wrapper_in
+from ._wrappers import name_in, remember, wrapper_in
+
+# What `register` was given for each wrapper, and what it returned.
+_registered: weakref.WeakKeyDictionary[DistributedDataParallel, tuple[object, CGXState]]
+_registered = weakref.WeakKeyDictionary()
 
 
 class _ActiveRanks:
@@ -29,6 +36,8 @@ class _ActiveRanks:
 
     def rescale(self, average: torch.Tensor) -> None:
         self._work.wait()
+        if self._count.is_cuda:  # a callback has a stream of its own, which outlives this object
+            self._count.record_stream(torch.cuda.current_stream(self._count.device))
         values = average._values() if average.is_sparse else average
         largest = torch.finfo(values.dtype).max  # quantization noise is no overflow
         scaled = (values * (self._world / self._count[0])).clamp_(-largest, largest)
@@ -38,7 +47,8 @@ class _ActiveRanks:
 def _start(state: CGXState, bucket: Bucket) -> torch.futures.Future[torch.Tensor]:
     buffer, ddp, feedback = bucket.buffer, bucket.ddp, state._feedback
     group = state._group_for(ddp)
-    shape = Shape(tuple(state._layers.find(each, ddp and ddp.module) for each in bucket.parameters))
+    name_of = functools.partial(name_in, ddp, state)
+    shape = Shape(tuple(state._layers.find(each, name_of) for each in bucket.parameters))
     for books in state._codebooks:
         books._on_bucket(bucket)
     active = _ActiveRanks(group, buffer.device) if _ActiveRanks.matter_to(ddp) else None
@@ -65,7 +75,7 @@ def _start(state: CGXState, bucket: Bucket) -> torch.futures.Future[torch.Tensor
     future: torch.futures.Future[torch.Tensor] = work.get_future().then(finish)
     if feedback and pending:
         pending.future = future
-        if bucket.ends_step:
+        if bucket.is_last:
             after_backward(feedback.end_step)
     return future
 
@@ -75,11 +85,11 @@ def _average_in_place(
     state: CGXState, gradient: torch.Tensor, parameter: torch.Tensor
 ) -> torch.futures.Future[torch.Tensor]:
     """The Python reducer never looks at the future."""
-    bucket = from_python_reducer(gradient, parameter, state)
-    future = _start(state, bucket)
+    resolved = gradient.resolve_conj()
+    future = _start(state, from_python_reducer(resolved, parameter, state))
     average = future.wait()
-    if gradient.is_sparse:
-        gradient.copy_(average)
+    if gradient.is_sparse or resolved is not gradient:
+        gradient.copy_(average if gradient.is_sparse else resolved)
     return future
 
 
@@ -110,7 +120,8 @@ def register(
 ) -> CGXState:
     """Compresses the gradients of `ddp` from its next step on, and returns the hook's state.
 
-    The keywords are those of `CGXState` and its `compression_params`.
+    The keywords are those of `CGXState` and its `compression_params`. Calling it again with the
+    same ones returns the same state.
     """
     wrapper = wrapper_in(ddp)
     if wrapper is None:
@@ -118,6 +129,16 @@ def register(
             f"cgx_py.register got a {type(ddp).__name__}: wrap the model in "
             "DistributedDataParallel first"
         )
+    objects = [id(each) for each in (model, grad_scaler, codebooks)]
+    arguments = repr((layer_min_size, layers, sorted(compression_params.items()), objects))
+    if wrapper in _registered:
+        earlier, state = _registered[wrapper]
+        if arguments != earlier:
+            raise RuntimeError(
+                "this model is registered already, with other arguments, and DDP takes only one "
+                "hook: change the bits with its state's set_bits(), or wrap the model again"
+            )
+        return state
     remember(wrapper, wrapper.module)
     state = CGXState(
         wrapper.process_group,
@@ -129,4 +150,5 @@ def register(
         codebooks=codebooks,
     )
     wrapper.register_comm_hook(state, cgx_hook)
+    _registered[wrapper] = arguments, state
     return state

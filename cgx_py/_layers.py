@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,23 +17,24 @@ def plain_name(name: str) -> str:
     return _WRAPPER_NAMES.sub("", name)
 
 
+def real_shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    return (*parameter.shape, *([2] if parameter.is_complex() else []))
+
+
 @dataclasses.dataclass(eq=False)
 class Layer:
     """Its number and use count choose its owners and random bits, whatever bucket it is in."""
 
     parameter: torch.Tensor  # held, so that its id is never reused
-    name: str
+    name: str  # in stats
+    key: str  # in a state_dict
     number: int
-    paths: list[str]  # its plain names in the model: several for a tied weight, none without one
+    paths: list[str]  # its plain names in `model`: several for a tied weight, none outside it
+    trainable: bool  # at first, which is what DDP goes by
     uses: int = 0
     codec: str = "exact"
     bits: int = _C.exact_bits
     wire_bits: float = 0.0  # per value, with all overhead
-
-    @property
-    def key(self) -> str:
-        """In a state_dict."""
-        return self.paths[0] if self.paths else self.name
 
     @property
     def length(self) -> int:
@@ -43,7 +44,7 @@ class Layer:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of those values."""
-        return (*self.parameter.shape, *([2] if self.parameter.is_complex() else []))
+        return real_shape(self.parameter)
 
     @property
     def row_width(self) -> int:
@@ -67,71 +68,75 @@ class Layers:
     """Numbers parameters by their place in `model`, and any others as they first appear."""
 
     def __init__(self, model: torch.nn.Module | None) -> None:
-        self._all: list[Layer] = []
+        self._by_key: dict[str, Layer] = {}
         self._by_id: dict[int, Layer] = {}
-        # Those from a pickle or a state_dict that have not appeared since. A new parameter may turn
-        # out to be one of them.
-        self._awaited: list[Layer] = []
+        # Those from a pickle or a state_dict that have not appeared since, by key. A new parameter
+        # may turn out to be one of them.
+        self._awaited: dict[str, Layer] = {}
         named = model.named_parameters(remove_duplicate=False) if model is not None else ()
         for name, parameter in named:
-            layer = self._by_id.get(id(parameter)) or self._add(parameter, name)
+            layer = self._by_id.get(id(parameter)) or self._add(parameter, name, plain_name(name))
             layer.paths.append(plain_name(name))
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(list(self._all))
-
-    def __len__(self) -> int:
-        return len(self._all)
+        return iter(list(self._by_key.values()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layers": self._all}
+        return {"layers": self._by_key}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._all, self._awaited = saved["layers"], list(saved["layers"])
-        self._by_id = {id(layer.parameter): layer for layer in self._all}
+        self._by_key, self._awaited = saved["layers"], dict(saved["layers"])
+        self._index()
 
-    def expect(self, shape: tuple[int, ...]) -> Layer:
-        """Adds a layer for the next parameter to appear."""
-        self._awaited.append(self._add(torch.empty(shape, device="meta"), f"#{len(self)}"))
-        return self._awaited[-1]
+    def expect(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Replaces the layers from outside `model` by these, which will appear later."""
+        self._by_key = {layer.key: layer for layer in self if layer.paths}
+        self._awaited = {key: layer for key, layer in self._awaited.items() if layer.paths}
+        self._index()
+        for key, shape in shapes.items():
+            self._awaited[key] = self._add(torch.empty(shape, device="meta"), None, key)
 
     def forget_values(self) -> None:
         """Keeps the shapes alone, for a caller who holds the layers and will not look them up."""
-        for layer in self._all:
+        for layer in self:
             like = layer.parameter
             layer.parameter = torch.empty(like.shape, dtype=like.dtype, device="meta")
-        self._by_id = {id(layer.parameter): layer for layer in self._all}
+        self._index()
 
-    def find(self, parameter: torch.Tensor, model: torch.nn.Module | None = None) -> Layer:
-        """`model` holds the parameter, if that is known."""
+    def find(
+        self,
+        parameter: torch.Tensor,
+        name_of: Callable[[torch.Tensor], str | None] = lambda _: None,
+    ) -> Layer:
         layer = self._by_id.get(id(parameter))
-        if layer is None and (layer := self._awaited_for(parameter, model)):
-            self._move(layer, parameter)
         if layer is None:
-            return self._add(parameter, f"#{len(self)}")
-        if layer in self._awaited:
-            self._awaited.remove(layer)
+            name = name_of(parameter)
+            layer = self._awaited.get(name or "") or self._next_in_order(name)
+            if layer is None:
+                return self._add(parameter, None, None if name in self._by_key else name)
+            self._move(layer, parameter)
+        self._awaited.pop(layer.key, None)
         return layer
 
-    def _add(self, parameter: torch.Tensor, name: str) -> Layer:
-        layer = self._by_id[id(parameter)] = Layer(parameter, name, len(self), [])
-        self._all.append(layer)
+    def _index(self) -> None:
+        self._by_id = {id(layer.parameter): layer for layer in self}
+
+    def _add(self, parameter: torch.Tensor, name: str | None, key: str | None) -> Layer:
+        number = len(self._by_key)
+        name, key = name or f"#{number}", key or f"#{number}"
+        layer = Layer(parameter, name, key, number, [], parameter.requires_grad)
+        self._by_id[id(parameter)] = self._by_key[key] = layer
         return layer
 
-    def _awaited_for(self, parameter: torch.Tensor, model: torch.nn.Module | None) -> Layer | None:
-        if not self._awaited:
-            return None
-        named = model.named_parameters() if model is not None else ()
-        path = next((plain_name(name) for name, each in named if each is parameter), None)
-        by_name = (layer for layer in self._awaited if path in layer.paths)
-        by_order = (layer for layer in self._awaited if not layer.paths)
-        return next(by_name, None) or next(by_order, None)
+    def _next_in_order(self, name: str | None) -> Layer | None:
+        """For where either side has no name to go by."""
+        unmatched = (layer for layer in self._awaited.values() if not layer.paths)
+        return next((layer for layer in unmatched if not name or layer.key.startswith("#")), None)
 
     def _move(self, layer: Layer, parameter: torch.Tensor) -> None:
-        shape = dataclasses.replace(layer, parameter=parameter).shape
-        if shape != layer.shape:
+        if (shape := real_shape(parameter)) != layer.shape:
             raise ValueError(
-                f"the saved CGX state has the shape {layer.shape} for {layer.name}, and this model "
+                f"the saved CGX state has the shape {layer.shape} for {layer.key}, and this model "
                 f"has {shape}: use a new state, or the model and DDP options that it was saved with"
             )
         del self._by_id[id(layer.parameter)]

@@ -1,6 +1,5 @@
 """The state behind the DDP hook and FSDP's compression."""
 
-import collections
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +14,11 @@ from ._codebooks.books import Codebooks
 from ._codebooks.sync import books_for_hook
 from ._engines import cgx_backend, resolve_group
 from ._feedback import Feedback
-from ._layers import Layer, Layers
+from ._layers import Layers, real_shape
 from ._settings import as_texts, read
 from ._traffic import Traffic
 from ._widths import Patterns, Widths
-from ._wrappers import remember, wrappers_using
+from ._wrappers import name_in, remember, wrappers_using
 
 LAYER_MIN_SIZE = 1024
 
@@ -141,11 +140,20 @@ class CGXState:
             bits, None if patterns is None else dict(patterns), self._layers
         )
         residuals = self._keepable_residuals(saved, group)
+        if len(saved.codebook_steps) != len(self._codebooks):
+            warnings.warn(
+                f"the CGX state was saved with {len(saved.codebook_steps)} sets of codebooks, and "
+                f"has {len(self._codebooks)} now, so quantize-dropout may draw other depths",
+                stacklevel=2,
+            )
 
+        named = {layer.key for layer in self._layers if layer.paths}
+        self._layers.expect(
+            {key: entry.shape for key, entry in saved.layers.items() if key not in named}
+        )
         known = {layer.key: layer for layer in self._layers}
         for key, entry in saved.layers.items():
-            layer = known[key] = known.get(key) or self._layers.expect(entry.shape)
-            layer.number, layer.uses = entry.number, entry.uses
+            known[key].number, known[key].uses = entry.number, entry.uses
         self._widths, self._bit_changes = widths, saved.bit_changes
         for books, steps in zip(self._codebooks, saved.codebook_steps, strict=False):
             books.steps = steps
@@ -171,20 +179,23 @@ class CGXState:
         return self._group_for(next(iter(wrappers_using(self)), None))
 
     def _check_fits(self, saved: Mapping[str, _checkpoint.SavedLayer]) -> None:
-        known: dict[str, Layer] = {layer.key: layer for layer in self._layers}
-        problems = [f"it lacks {key}" for key in known if key not in saved]
+        shapes = {layer.key: layer.shape for layer in self._layers if layer.paths}
+        required = set(shapes)
+        named = {id(layer.parameter) for layer in self._layers if layer.paths}
+        for ddp in wrappers_using(self):
+            unnamed = (each for each in ddp._module_parameters if id(each) not in named)
+            own = {str(name_in(ddp, self, each)): each for each in unnamed}
+            shapes = {key: real_shape(each) for key, each in own.items()} | shapes
+            # Once a model has made a step, the hook has met all that it trains.
+            sees_all = not (ddp.skip_all_reduce_unused_params or ddp._use_python_reducer)
+            if sees_all and not own.keys().isdisjoint(saved):
+                required |= {key for key, each in own.items() if each.requires_grad}
+        problems = [f"it lacks {key}" for key in shapes if key in required and key not in saved]
         for key, entry in saved.items():
-            if key in known and known[key].shape != entry.shape:
-                problems.append(f"its {key} has the shape {entry.shape}, not {known[key].shape}")
-            elif key not in known and key != f"#{entry.number}":
-                problems.append(f"it has {key}, which this CGXState's model= lacks")
-        if wrappers := wrappers_using(self):
-            # Unnamed layers are matched one by one in the first step. This catches most at once.
-            parameters = {each for ddp in wrappers for each in ddp.parameters()}
-            shapes = collections.Counter(Layer(each, "", 0, []).shape for each in parameters)
-            unnamed = (entry.shape for key, entry in saved.items() if key.startswith("#"))
-            extra = collections.Counter(unnamed) - shapes
-            problems += [f"it has a layer of shape {shape} too many" for shape in extra]
+            if shapes.get(key, entry.shape) != entry.shape:
+                problems.append(f"its {key} has the shape {entry.shape}, not {shapes[key]}")
+            elif shapes and key not in shapes and not key.startswith("#"):
+                problems.append(f"it has {key}, which this model lacks")
         if problems:
             raise ValueError(
                 f"this CGX state is for another model: {'; '.join(problems[:3])}. Load it into a "
@@ -202,6 +213,10 @@ class CGXState:
             lost = f"it was saved with {saved.world_size} ranks, and there are {group.size()} now"
         elif saved.residuals is None:
             lost = f"another rank saved it; let rank {group.rank()} save and load its own"
+        elif saved.absent_residuals:
+            lost = (
+                f"{saved.absent_residuals} are for layers that were frozen when this state was made"
+            )
         else:
             return saved.residuals
         if lost:

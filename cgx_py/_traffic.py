@@ -12,6 +12,8 @@ from ._layers import Layer
 from ._settings import logger
 from ._widths import Widths
 
+_MOST_PLANNED_LAYERS = 100_000
+
 
 class Shape(NamedTuple):
     """How a buffer holds its layers."""
@@ -39,6 +41,7 @@ def can_compress(buffer: torch.Tensor) -> bool:
 class Traffic:
     def __init__(self) -> None:
         self._plans: dict[tuple[object, ...], _CachedPlan] = {}
+        self._planned_layers = 0
         self._meter = _C.Meter()
         self._calls = self._bytes_sent = self._bytes_uncompressed = 0
 
@@ -73,7 +76,7 @@ class Traffic:
         cached = self._plans.get(key)
         if not (cached and cached.widths is widths and cached.uses == uses):
             plan = _make_plan(engine, group.size(), buffer.dtype, shape, widths, uses)
-            cached = self._plans[key] = _CachedPlan(plan, widths, uses)
+            cached = self._keep(key, _CachedPlan(plan, widths, uses))
         divisor = group.size() if average else 1
         work = engine.run_plan(buffer, cached.plan, divisor, first, self._meter, residuals)
         self._count(cached.plan.bytes_sent, cached.plan.bytes_uncompressed)
@@ -86,6 +89,14 @@ class Traffic:
         self._count(size, size)
         for layer in shape.layers:
             layer.wire_bits = layer.wire_bits or 8.0 * buffer.element_size()
+
+    def _keep(self, key: tuple[object, ...], cached: _CachedPlan) -> _CachedPlan:
+        """Under FSDP, each set of used parameters has a plan, so the cache needs a limit."""
+        self._planned_layers += len(cached.uses)
+        if self._planned_layers > _MOST_PLANNED_LAYERS:
+            self._plans, self._planned_layers = {}, len(cached.uses)
+        self._plans[key] = cached
+        return cached
 
     def _count(self, sent: int, uncompressed: int) -> None:
         self._calls += 1

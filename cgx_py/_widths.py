@@ -32,6 +32,8 @@ class Widths:
         self.patterns = dict(patterns)
         self._chosen: dict[Layer, _C.Settings] = {}
         for pattern, bits in patterns.items():
+            if bits is None:
+                raise ValueError(f"layers[{pattern!r}] is None: expected bits, or 32 for exact")
             try:
                 own = settings.with_arguments(as_texts({"bits": bits}))
             except ValueError as error:

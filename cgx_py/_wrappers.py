@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-# The ids of each live wrapper's parameters, oldest wrapper first.
-_parameters: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]]
+from ._layers import plain_name
+
+# The names of each live wrapper's parameters by their ids, oldest wrapper first.
+_parameters: weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]]
 _parameters = weakref.WeakKeyDictionary()
 
 
@@ -24,7 +26,7 @@ def watch_for_wrappers(notify: Callable[[DistributedDataParallel, torch.nn.Modul
 
 def remember(ddp: DistributedDataParallel, model: torch.nn.Module) -> None:
     """A copied or unpickled wrapper has had no constructor."""
-    _parameters[ddp] = {id(parameter) for parameter in model.parameters()}
+    _parameters[ddp] = {id(each): plain_name(name) for name, each in model.named_parameters()}
 
 
 def wrapper_in(model: object) -> DistributedDataParallel | None:
@@ -39,6 +41,17 @@ def wrappers_using(state: object) -> list[DistributedDataParallel]:
 def wrapper_of(parameter: torch.Tensor, state: object) -> DistributedDataParallel | None:
     found = [ddp for ddp, ids in list(_parameters.items()) if id(parameter) in ids]
     return max(reversed(found), key=lambda ddp: _uses(ddp, state), default=None)
+
+
+def name_in(
+    ddp: DistributedDataParallel | None, state: object, parameter: torch.Tensor
+) -> str | None:
+    """From the second model that shares `state` on, names begin with "1/", "2/" and so on."""
+    if ddp is None:
+        return None
+    models = list(dict.fromkeys(each.module for each in [*wrappers_using(state), ddp]))
+    index = models.index(ddp.module)
+    return (f"{index}/" if index else "") + _parameters[ddp][id(parameter)]
 
 
 def _uses(ddp: DistributedDataParallel, state: object) -> bool:

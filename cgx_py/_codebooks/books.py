@@ -155,7 +155,7 @@ class Codebooks(Joinable):
         if self._exchange is None or first in self._buckets:
             self._start()
         self._buckets.add(first)
-        if bucket.ends_step:
+        if bucket.is_last or bucket.last_is_unknown:
             after_backward(self._finish)  # checkpointing needs the old codes until then
 
     def _start(self) -> None:

@@ -79,6 +79,7 @@ def with_trainer(recipe):
     trainer = transformers.Trainer(model := Model(), arguments, train_dataset=DATA)
     follow(recipe, trainer=trainer)
     trainer.train()
+    trainer.train()  # on the same wrapper
     return model
 
 

@@ -82,6 +82,42 @@ def test_a_resumed_run_matches_an_unbroken_one(world, backend, tmp_path):
     run_ranks(resumes, world, tmp_path, backend=backend)
 
 
+def shared_and_toggled(rank, world, folder):
+    def pair():
+        state, models = cgx_py.CGXState(compression_params=FEEDBACK), [Net(), Net()]
+        wrappers = [DistributedDataParallel(model) for model in models]
+        for ddp in wrappers:
+            ddp.register_comm_hook(state, cgx_py.cgx_hook)
+        return state, wrappers
+
+    def steps(wrappers, order):
+        return [raw(gradients(wrappers[index], rank)[1]) for index in order]
+
+    (state, wrappers), (resumed, others) = pair(), pair()
+    start = state.state_dict()
+    steps(wrappers, [0, 1, 0])
+    resumed.load_state_dict(state.state_dict())
+    assert {"embed.weight", "1/embed.weight"} < resumed.state_dict()["layers"].keys()
+    assert steps(others, [1, 0]) == steps(wrappers, [1, 0])
+    state.load_state_dict(start)
+    assert summary(state.state_dict()) == summary(start)
+
+    run, frozen_now, frozen_early = (Run(features=x, **FEEDBACK) for x in ((), (), ("frozen",)))
+    run.train(range(2))
+    dcp.save({"cgx": run.state}, checkpoint_id=folder)
+    frozen_now.model.requires_grad_(False)
+    dcp.load({"cgx": frozen_now.state}, checkpoint_id=folder)
+    assert summary(frozen_now.state.state_dict()["ranks"]) == summary(
+        run.state.state_dict()["ranks"]
+    )
+    with pytest.warns(UserWarning, match="1 are for layers that were frozen"):
+        dcp.load({"cgx": frozen_early.state}, checkpoint_id=folder)
+
+
+def test_a_shared_state_without_names_and_layers_that_are_frozen_for_a_while(tmp_path):
+    run_ranks(shared_and_toggled, 2, tmp_path)
+
+
 def saves(rank, world, folder):
     run = Run(**FEEDBACK)
     run.train(range(2))
@@ -163,14 +199,18 @@ def refuses(rank, world):
     unnamed = Run(named=False)
     unnamed.train(range(1))
     saved = unnamed.state.state_dict()
-    smaller = Run(named=False, features=())
-    with pytest.raises(ValueError, match=r"for another model: it has a layer of shape .* too many"):
-        smaller.state.load_state_dict(saved)
+    for features, problem in (
+        ((), "it has rotation"),
+        (("tied", "dtypes", "unused"), "it lacks unused"),
+    ):
+        foreign = Run(named=False, features=features)
+        with pytest.raises(ValueError, match=f"for another model: .*{problem}"):
+            foreign.state.load_state_dict(saved)
     early = cgx_py.CGXState()
     early.load_state_dict(saved)
     ddp = DistributedDataParallel(Net())
     ddp.register_comm_hook(early, cgx_py.cgx_hook)
-    with pytest.raises(ValueError, match=r"has the shape \(48, 48\) for #0, and this model has"):
+    with pytest.raises(ValueError, match=r"shape \(90, 48\) for embed\.weight, and this model"):
         gradients(ddp, 0)
 
 

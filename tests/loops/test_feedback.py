@@ -88,9 +88,10 @@ def test_what_is_lost_arrives_later():
     run_ranks(errors_do_not_add_up, 3)
 
 
-def with_loss_scales(rank, world):
+def with_loss_scales(rank, world, reducer):
     def train(scaler, told):
-        ddp = DistributedDataParallel(Net(), bucket_cap_mb=0.05)
+        with torch._dynamo.config.patch(optimize_ddp=reducer):
+            ddp = DistributedDataParallel(Net(), bucket_cap_mb=0.05)
         state = cgx_py.register(ddp, bits=2, error_feedback=True, grad_scaler=told)
         optimizer, scales = torch.optim.SGD(ddp.parameters(), lr=0.05), []
         for step in range(9):
@@ -120,9 +121,12 @@ def with_loss_scales(rank, world):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("backend", ["stock", "cgx"])
-def test_an_overflow_skips_one_step_and_the_loss_scale_changes_nothing(backend):
-    assert len(set(run_ranks(with_loss_scales, 2, backend=backend))) == 1
+@pytest.mark.parametrize(
+    ("backend", "reducer"),
+    [("stock", "ddp_optimizer"), ("cgx", "ddp_optimizer"), ("cgx", "python_reducer")],
+)
+def test_an_overflow_skips_one_step_and_the_loss_scale_changes_nothing(backend, reducer):
+    assert len(set(run_ranks(with_loss_scales, 2, reducer, backend=backend))) == 1
 
 
 def tensor_bytes(value, seen):

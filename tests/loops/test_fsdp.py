@@ -87,7 +87,8 @@ def accumulating(model, rank):
 
 def with_a_factor(model, rank):
     model.set_gradient_divide_factor(7.0)
-    model.set_force_sum_reduction_for_comms(True)  # the twin's gloo has no PREMUL_SUM
+    if model.is_twin and model.embed.weight.device_mesh["shard"].size() > 1:
+        model.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
     model(rank).backward()
 
 
@@ -112,6 +113,7 @@ def against_a_twin(rank, world, shape):
         twin, model = (shard(Model(*features), shape, **options) for _ in range(2))
         state = cgx_py.compress_fsdp(model, bits=6)
         for each in (twin, model):
+            each.is_twin = each is twin
             loop(each, rank)
         got, expected = full_gradients(model), full_gradients(twin)
         dtype = getattr(options.get("mp_policy"), "reduce_dtype", torch.float32)
@@ -143,8 +145,11 @@ def bytes_and_resuming(rank, world):
         return sockets.bytes_written() - before
 
     twin, model, resumed = (shard(Net(), (2, 2)) for _ in range(3))
-    state = cgx_py.compress_fsdp(model)
-    backward(model), backward(twin)
+    state, hooked = cgx_py.compress_fsdp(model), []
+    for each in (model, twin):
+        each.set_all_reduce_hook(lambda average: hooked.append(average.clone()))
+        backward(each)
+    assert 1e-4 < squared_error(*hooked) < 0.05
     cgx_py.compress_fsdp(resumed).load_state_dict(copy.deepcopy(state).state_dict())
     model.zero_grad()
     before = state.stats()

@@ -52,7 +52,7 @@ class Model(nn.Module):
             x = checkpoint(run, x, use_reentrant=reentrant) if checkpointed else run(x)
         if "dtypes" in self.features:
             for matrix in (self.rotation, self.precise):
-                x = (x.to(matrix.dtype) @ matrix).abs().float()
+                x = (x.to(matrix.dtype) @ matrix.conj()).abs().float()
         if with_extra:
             x = x + self.extra(x.T.reshape(1, 48, 6, 6)).view(48, 36).T
         return nn.functional.cross_entropy(self.head(x), tokens)

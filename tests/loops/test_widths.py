@@ -19,6 +19,9 @@ def patterns_and_changes(rank, world):
     ddp = DistributedDataParallel(Net())
     layers = {"*.embed*": 8, "body.1.*": 32, "body.*": 2}
     state = cgx_py.register(ddp, bits=4, layers=layers, error_feedback=False)
+    assert cgx_py.register(ddp, error_feedback=False, bits=4, layers=layers) is state
+    with pytest.raises(RuntimeError, match=r"registered already.*set_bits"):
+        cgx_py.register(ddp, bits=2)
     truth = exact_average(Net(), world)
 
     def check(*bits):
@@ -52,6 +55,7 @@ def test_patterns_choose_the_bits_and_can_change():
         ({"head": 8}, ValueError, "must cover a whole name"),
         ({"*": 8, "head.*": 32}, ValueError, "the first match wins"),
         ({"head.*": 9}, ValueError, r"""layers\['head\.\*'\]: bits="9": expected 1 to 8"""),
+        ({"head.*": None}, ValueError, "is None: expected bits"),
         (["head.*"], TypeError, "expected a dict"),
     ],
 )
