@@ -12,7 +12,7 @@ from tests.ranks import ROOT, run_command, torchrun
 
 
 def python(*arguments, **options):
-    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "PYTEST_ADDOPTS": ""}
     return run_command(sys.executable, *arguments, env=env, **options)
 
 

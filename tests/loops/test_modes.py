@@ -126,7 +126,8 @@ MODES = {
     "views": (plain, ("channels_last",), {"gradient_as_bucket_view": True}),
     "join": (joining, (), {}),
     "join_by_active_ranks": (BY_ACTIVE, ("dtypes",), {}),
-    "join_with_unused": (BY_ACTIVE, ("unused",), UNUSED),
+    # On a rank that has made no step, DDP's map of used parameters is uninitialized memory.
+    "join_with_unused": (functools.partial(BY_ACTIVE, steps=(4, 1, 2)), ("unused",), UNUSED),
     "tied_and_frozen": (plain, ("tied", "frozen"), {}),
     "dtypes": (plain, ("dtypes", "channels_last"), {}),
     "checkpointing": (plain, ("checkpoint",), {}),
