@@ -189,7 +189,8 @@ def hook_in_steady_state(fake, rank, world):
     states = [cgx_py.CGXState(), cgx_py.CGXState(dist.new_group(backend="gloo"))]
 
     def step(state, buffer):
-        bucket = types.SimpleNamespace(buffer=lambda: buffer, parameters=lambda: parameters)
+        answers = {"buffer": buffer, "parameters": parameters, "is_last": True}
+        bucket = types.SimpleNamespace(**{name: lambda x=x: x for name, x in answers.items()})
         return cgx_py.cgx_hook(state, bucket).wait()
 
     for number in range(3):
