@@ -45,7 +45,8 @@ else()
     csrc/collective/plan.cpp
     csrc/collective/sra.cpp
     csrc/settings/parse.cpp
-    csrc/settings/settings.cpp)
+    csrc/settings/settings.cpp
+    csrc/watch/signature.cpp)
   cgx_add_kernels(baseline 16)
   target_link_libraries(cgx_core PRIVATE cgx_baseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
@@ -87,6 +88,7 @@ if(CGX_TORCH_DIR)
     csrc/backend/backend.cpp
     csrc/backend/device_context.cpp
     csrc/backend/engine.cpp
+    csrc/backend/gate.cpp
     csrc/backend/host_lane.cpp
     csrc/backend/local_pass.cpp
     csrc/backend/progress_queue.cpp
@@ -95,6 +97,8 @@ if(CGX_TORCH_DIR)
     csrc/transport/gloo_transport.cpp
     csrc/transport/mirror_transport.cpp
     csrc/transport/nccl_transport.cpp
+    csrc/watch/control.cpp
+    csrc/watch/watch.cpp
     csrc/bindings.cpp)
   set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set_source_files_properties(csrc/bindings.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

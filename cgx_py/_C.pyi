@@ -134,14 +134,26 @@ class Meter:
     seconds: float
     coding_seconds: float
 
+class Watch:
+    def __init__(
+        self, gloo: c10d.Backend, name: str, ranks: Sequence[int], timeout: timedelta, /
+    ) -> None: ...
+
 class Engine:
     scratch_bytes: int
     @staticmethod
     def over_gloo(
-        gloo: c10d.Backend, settings: Settings, load: _KernelLoader, threads: int, /
+        gloo: c10d.Backend,
+        settings: Settings,
+        load: _KernelLoader,
+        threads: int,
+        watch: Watch | None,
+        /,
     ) -> Engine: ...
     @staticmethod
-    def over_nccl(nccl: c10d.Backend, settings: Settings, load: _KernelLoader, /) -> Engine: ...
+    def over_nccl(
+        nccl: c10d.Backend, settings: Settings, load: _KernelLoader, watch: Watch | None, /
+    ) -> Engine: ...
     def plan(
         self, spans: Sequence[Span], dtype: torch.dtype, collective: Collective, /
     ) -> Plan: ...
@@ -161,6 +173,8 @@ class Engine:
     def set_timeout(self, timeout: timedelta, /) -> None: ...
     @staticmethod
     def abort_all() -> None: ...
+    @staticmethod
+    def forget_all() -> None: ...
 
 class Route:
     def __init__(self, backend: c10d.Backend, engine: Engine, /) -> None: ...
@@ -171,7 +185,7 @@ class Backend(c10d.Backend):
         gloo: Route,
         nccl: Route | None,
         settings: Settings,
-        splitter: Callable[[c10d.Store, list[int], c10d.Backend.Options], Backend],
+        splitter: Callable[[c10d.Store, list[int], c10d.Backend.Options], Backend] | None,
         /,
     ) -> None: ...
     def engine(self, device: torch.device, /) -> Engine: ...

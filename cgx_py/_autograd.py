@@ -13,9 +13,9 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(action: Callable[[], None]) -> None:
+def after_backward(action: Callable[[], object]) -> None:
     """Runs `action` when the innermost running backward pass ends, or now if there is none."""
     if in_backward():
-        torch.autograd.Variable._execution_engine.queue_callback(action)
+        torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
     else:
         action()

@@ -1,62 +1,50 @@
 """Registers the backend "cgx" with torch.distributed."""
 
 import copy
-import dataclasses
 import functools
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from . import _C
-from ._cuda import can_use_nccl, load_kernels
-from ._engines import make_gloo_engine
-from ._rendezvous import fresh_store
+from ._connect import Connection, Members
+from ._cuda import can_use_nccl
 from ._settings import read
-
-
-@dataclasses.dataclass(frozen=True)
-class _Group:
-    name: Any
-    rank: int
-    size: int
-    global_ranks: list[int]  # empty for the default group
-    timeout: timedelta
 
 
 def _is_nccl_options(options: object) -> bool:
     return can_use_nccl() and isinstance(options, dist.ProcessGroupNCCL.Options)
 
 
-def _make_nccl(store: dist.Store, group: _Group, given: Any, settings: _C.Settings) -> _C.Route:
+def _make_nccl(store: dist.Store, members: Members, given: Any) -> Any:
     """It connects at its first call, as on a stock NCCL group."""
     options = copy.deepcopy(given) if _is_nccl_options(given) else dist.ProcessGroupNCCL.Options()
-    options._timeout = group.timeout
-    options.global_ranks_in_group = group.global_ranks
-    options.group_name = group.name
-    nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), group.rank, group.size, options)
-    return _C.Route(nccl, _C.Engine.over_nccl(nccl, settings, load_kernels))
+    options._timeout = members.timeout
+    options.global_ranks_in_group = members.global_ranks
+    options.group_name = members.name
+    store = dist.PrefixStore("nccl", store)
+    return dist.ProcessGroupNCCL(store, members.rank, members.size, options)
 
 
-def _make(store: dist.Store, group: _Group, options: object) -> _C.Backend:
+def _make(store: dist.Store, members: Members, options: object) -> _C.Backend:
     settings = read(_C.Use.backend, {})
-    place = (group.rank, group.size, group.timeout)
-    store = fresh_store(store, *place)
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("exact", store), *place)
-    gloo.options.global_ranks_in_group = group.global_ranks
-    gloo.options.group_name = group.name
+    connection = Connection(store, members, settings)
+    gloo = connection.gloo("exact")
+    gloo.options.global_ranks_in_group = members.global_ranks
+    gloo.options.group_name = members.name
+    nccl = _make_nccl(connection.store, members, options) if can_use_nccl() else None
     return _C.Backend(
-        _C.Route(gloo, make_gloo_engine(store, *place, settings)),
-        _make_nccl(store, group, options, settings) if can_use_nccl() else None,
+        _C.Route(gloo, connection.engine_over_gloo()),
+        _C.Route(nccl, connection.engine_over_nccl(nccl)) if nccl else None,
         settings,
-        functools.partial(_split, group),
+        functools.partial(_split, members),
     )
 
 
-def _split(parent: _Group, store: dist.Store, ranks: list[int], options: Any) -> _C.Backend:
+def _split(parent: Members, store: dist.Store, ranks: list[int], options: Any) -> _C.Backend:
     members = [parent.global_ranks[rank] for rank in ranks] if parent.global_ranks else ranks
-    group = _Group(
+    group = Members(
         options.group_name, ranks.index(parent.rank), len(ranks), members, options._timeout
     )
     return _make(dist.PrefixStore(f"split from {ranks[0]}", store), group, options)
@@ -69,7 +57,7 @@ def _create(given: _DistributedBackendOptions, options: object) -> _C.Backend:
         )
     _keep_new_groups_from_splitting_cgx()
     ranks = given.global_ranks_in_group
-    group = _Group(given.group_id, given.group_rank, given.group_size, ranks, given.timeout)
+    group = Members(given.group_id, given.group_rank, given.group_size, ranks, given.timeout)
     return _make(given.store, group, options)
 
 

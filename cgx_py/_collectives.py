@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from . import _C
 from ._cuda import can_use_nccl
-from ._engines import engine_for, resolve_group, timeout_of
+from ._engines import check_calls_of, engine_for, resolve_group, timeout_of
 from ._settings import parse
 
 _side_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
@@ -85,12 +85,16 @@ def _side_backend() -> str:
 
 
 def side_group() -> dist.ProcessGroup:
-    """A stock group of all ranks, which never compresses. The first call is collective.
+    """A group of all ranks, which never compresses. The first call is collective.
 
     It is NCCL for CUDA tensors and gloo for CPU tensors, unless CGX_SIDE_GROUP_BACKEND names one.
     """
     world = resolve_group(None)
     if _side_groups.get(world) not in dist.distributed_c10d._world.pg_map:
         # Without a backend, new_group() would inherit "cgx".
-        _side_groups[world] = dist.new_group(backend=_side_backend(), timeout=timeout_of(world))
+        backend = _side_backend()
+        group = dist.new_group(backend=backend, timeout=timeout_of(world))
+        if "gloo" in backend:
+            check_calls_of(group, "the side group")
+        _side_groups[world] = group
     return _side_groups[world]

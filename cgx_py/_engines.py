@@ -10,38 +10,12 @@ import torch
 import torch.distributed as dist
 
 from . import _C
-from ._cuda import load_kernels
-from ._rendezvous import fresh_store
-from ._settings import apply, logger
-
-# A piece has about 60 segments per peer, which is too little work to share among more.
-_MOST_THREADS = 4
+from ._connect import Connection, Members
+from ._settings import apply, parse
 
 # By group, then by the name of its backend.
 _of_stock_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _C.Engine]]
 _of_stock_groups = weakref.WeakKeyDictionary()
-
-
-def coding_threads(world: int) -> int:
-    """Half of this rank's share of the host's cores; the rest is for training and the network."""
-    local = os.environ.get("LOCAL_WORLD_SIZE", "")
-    ranks_on_host = max(1, int(local) if local.isdecimal() else world)
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(min(allowed, cores // ranks_on_host) // 2, _MOST_THREADS))
-
-
-def make_gloo_engine(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, settings: _C.Settings
-) -> _C.Engine:
-    """Collective. `store` must be fresh."""
-    # Connections of its own, so that its messages never meet the user's.
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("compressed", store), rank, size, timeout)
-    threads = coding_threads(dist.get_world_size() if dist.is_initialized() else size)
-    logger.info(
-        "rank %d of %d: %s kernels, %d threads", rank, size, _C.supported_isas()[0], threads
-    )
-    return _C.Engine.over_gloo(gloo, settings, load_kernels, threads)
 
 
 def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -97,12 +71,42 @@ def _check_usable(group: dist.ProcessGroup, device: torch.device) -> None:
         )
 
 
+def _members_of(group: dist.ProcessGroup) -> Members:
+    ranks = [] if group is dist.group.WORLD else dist.get_process_group_ranks(group)
+    return Members(group.group_name, group.rank(), group.size(), ranks, timeout_of(group))
+
+
+def check_calls_of(group: dist.ProcessGroup, title: str) -> None:
+    """Collective. Puts an exact "cgx" backend in front of those of a stock group that has gloo."""
+    # No codec is used, so this settles any conflict between their variables.
+    settings = parse(_C.Use.backend, {"codec": "maxmin"})
+    if settings["CGX_CHECK_COLLECTIVES"].text == "0" or group.size() == 1:
+        return
+    connection = Connection(group.get_group_store(), _members_of(group), settings, title)
+    gloo = _backend_for(group, torch.device("cpu"))
+    nccl = next((each for each in _backends(group) if _is_nccl(each)), None)
+    front = _C.Backend(
+        _C.Route(gloo, connection.engine_over_gloo()),
+        _C.Route(nccl, connection.engine_over_nccl(nccl)) if nccl else None,
+        settings,
+        None,
+    )
+    front.leave_compression_to_hooks()
+    for device in group._device_types:
+        group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, front)
+
+
+def _is_nccl(backend: torch._C._distributed_c10d.Backend) -> bool:
+    return backend.name().startswith("nccl")  # newer torch has "nccl2" behind that name
+
+
 def _connect(
     group: dist.ProcessGroup, backend: torch._C._distributed_c10d.Backend, settings: _C.Settings
 ) -> _C.Engine:
     apply(settings)
-    if backend.name().startswith("nccl"):  # newer torch has "nccl2" behind that name
-        return _C.Engine.over_nccl(backend, settings, load_kernels)
+    place = group.get_group_store(), _members_of(group), settings
+    if _is_nccl(backend):
+        return Connection(*place, needs_gloo=False).engine_over_nccl(backend)
     if isinstance(backend, dist.ProcessGroupGloo):
         # A dead peer fails this at once. In the store it would only be late.
         backend.barrier().wait()  # type: ignore[attr-defined]
@@ -112,12 +116,11 @@ def _connect(
             'over gloo: for GPUs, a group on "nccl" or "cgx" is faster',
             stacklevel=1,
         )
-    place = (group.rank(), group.size(), timeout_of(group))
-    return make_gloo_engine(fresh_store(group.get_group_store(), *place), *place, settings)
+    return Connection(*place).engine_over_gloo()
 
 
 def engine_for(group: dist.ProcessGroup, device: torch.device, settings: _C.Settings) -> _C.Engine:
-    """A stock gloo group's first call is collective. Its `settings` give the scratch cap."""
+    """A stock group's first call is collective. Its `settings` give the scratch cap."""
     _check_usable(group, device)
     backend = _backend_for(group, device)
     if isinstance(backend, _C.Backend):
@@ -132,3 +135,5 @@ def engine_for(group: dist.ProcessGroup, device: torch.device, settings: _C.Sett
 
 # A background thread that takes the GIL while Python shuts down crashes the process.
 atexit.register(_C.Engine.abort_all)
+# A forked child has none of the threads.
+os.register_at_fork(after_in_child=_C.Engine.forget_all)

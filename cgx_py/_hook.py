@@ -73,6 +73,8 @@ def _start(state: CGXState, bucket: Bucket) -> torch.futures.Future[torch.Tensor
         return average
 
     future: torch.futures.Future[torch.Tensor] = work.get_future().then(finish)
+    if bucket.is_last and in_backward() and buffer.is_cpu:
+        after_backward(work.wait)  # Ctrl-C interrupts this, but not DDP's own wait, which follows
     if feedback and pending:
         pending.future = future
         if bucket.is_last:

@@ -1,11 +1,14 @@
-"""Agrees on store keys that no earlier group has used.
+"""Agrees on store keys that no earlier group has used, and on the settings of the group.
 
 torchrun's store outlives destroy_process_group() and restarts, and group names repeat. A rank
 that is early would otherwise read a peer's old address and connect to a closed port.
 """
 
+import contextlib
+import json
 import time
 import uuid
+from collections.abc import Mapping
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -46,8 +49,42 @@ def _ask_rank_0(store: dist.Store, rank: int, timeout: timedelta) -> str:
     return prefix
 
 
-def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """Collective. Returns a view of `store` that is empty and the same on all ranks."""
+def all_ranks_say(store: dist.Store, topic: str, rank: int, size: int, text: str) -> list[str]:
+    """Collective, on a fresh store. Returns each rank's text."""
+    store.set(f"said/{topic}/{rank}", text)
+    keys = [f"said/{topic}/{peer}" for peer in range(size)]
+    return [value.decode() for value in store.multi_get(keys)]
+
+
+def _refuse_differences(store: dist.Store, rank: int, size: int, facts: Mapping[str, str]) -> None:
+    said = [
+        json.loads(each) for each in all_ranks_say(store, "facts", rank, size, json.dumps(facts))
+    ]
+    differences = (
+        f"{name} is {said[0].get(name)} on rank 0, and {theirs.get(name)} on rank {peer}"
+        for peer, theirs in enumerate(said)
+        for name in {**said[0], **theirs}
+        if theirs.get(name) != said[0].get(name)
+    )
+    if difference := next(differences, None):
+        # Rank 0 may hold the store, and must not exit before the others have read it.
+        with contextlib.suppress(RuntimeError):
+            all_ranks_say(store, "refused", rank, size, "")
+        raise ValueError(
+            f"cgx: {difference} of this group: use the same version of cgx_py and the same "
+            "variables on all ranks"
+        )
+
+
+def fresh_store(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, facts: Mapping[str, str]
+) -> dist.Store:
+    """Collective. Returns a view of `store` that is empty and the same on all ranks.
+
+    Raises ValueError on all ranks unless they give the same `facts`.
+    """
     store = dist.PrefixStore("cgx", store)
     prefix = _answer_peers(store, size, timeout) if rank == 0 else _ask_rank_0(store, rank, timeout)
-    return dist.PrefixStore(prefix, store)
+    store = dist.PrefixStore(prefix, store)
+    _refuse_differences(store, rank, size, facts)
+    return store

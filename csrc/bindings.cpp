@@ -8,6 +8,7 @@
 #include "backend/backend.h"
 #include "backend/exact_scope.h"
 #include "backend/host_lane.h"
+#include "backend/host_work.h"
 #include "backend/local_pass.h"
 #include "backend/stream_lane.h"
 #include "codec/cpu/cpu_coder.h"
@@ -140,27 +141,39 @@ void bind_engine(py::module_& m) {
       .def_property_readonly("coding_seconds",
                              [](const Meter& meter) { return meter.coding_nanoseconds * 1e-9; });
 
+  run_signal_handlers = [] {
+    if (gettid() != getpid()) return;  // Python runs them on its main thread alone
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+
   // Destructors join threads that may be waiting for the GIL.
+  py::class_<Watch, std::shared_ptr<Watch>>(m, "Watch", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(&Watch::make));
+
   py::class_<Engine, std::shared_ptr<Engine>>(m, "Engine",
                                               py::release_gil_before_calling_cpp_dtor())
       .def_static("over_gloo",
                   [](const Backend::Inner& gloo, const settings::Settings& settings,
-                     AddressLoader load, int threads) {
+                     AddressLoader load, int threads, std::shared_ptr<Watch> watch) {
                     return Engine::make(*gloo, settings,
-                                        make_host_lane(gloo, threads, to_loader(std::move(load))));
+                                        make_host_lane(gloo, threads, to_loader(std::move(load))),
+                                        std::move(watch));
                   })
-      .def_static(
-          "over_nccl",
-          [](const Backend::Inner& nccl, const settings::Settings& settings, AddressLoader load) {
-            return Engine::make(*nccl, settings,
-                                make_stream_lane(nccl, to_loader(std::move(load))));
-          })
+      .def_static("over_nccl",
+                  [](const Backend::Inner& nccl, const settings::Settings& settings,
+                     AddressLoader load, std::shared_ptr<Watch> watch) {
+                    return Engine::make(*nccl, settings,
+                                        make_stream_lane(nccl, to_loader(std::move(load))),
+                                        std::move(watch));
+                  })
       .def("plan", &Engine::plan)
       .def("run_plan", &Engine::run_plan, WithoutGil())
       .def("all_reduce", &Engine::all_reduce, "tensor"_a, "settings"_a, "average"_a,
            "timeout"_a = kNoTimeout, WithoutGil())
       .def("set_timeout", &Engine::set_timeout, WithoutGil())
       .def_property_readonly("scratch_bytes", &Engine::scratch_bytes)
+      .def_static("forget_all", &Engine::forget_all)
       .def_static("abort_all", &Engine::abort_all, WithoutGil());
 
   py::class_<Backend::Route>(m, "Route", py::release_gil_before_calling_cpp_dtor())

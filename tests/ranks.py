@@ -58,8 +58,13 @@ def _rank_main(function, args, rank, world, backend, folder, env, group_timeout)
         os._exit(1)
 
 
-def run_ranks(function, world, *args, backend="cgx", env=None, timeout=120, group_timeout=60):
-    """Returns function(rank, world, *args) of each rank. Fails if one raises, dies or hangs."""
+def run_ranks(
+    function, world, *args, backend="cgx", env=None, timeout=120, group_timeout=60, victim=None
+):
+    """Returns function(rank, world, *args) of each rank. Fails if one raises, dies or hangs.
+
+    Rank `victim` may be killed or stopped, and has no result.
+    """
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
@@ -72,21 +77,25 @@ def run_ranks(function, world, *args, backend="cgx", env=None, timeout=120, grou
         for process in ranks:
             process.start()
         deadline = time.monotonic() + timeout
+        others = [process for rank, process in enumerate(ranks) if rank != victim]
         try:
-            while not any(process.exitcode for process in ranks):
-                running = [process.sentinel for process in ranks if process.exitcode is None]
+            while not any(process.exitcode for process in others):
+                running = [process.sentinel for process in others if process.exitcode is None]
                 if not running:
                     break
                 ended = multiprocessing.connection.wait(running, deadline - time.monotonic())
                 assert ended, f"ranks still running after {timeout} s"
-            codes = [process.exitcode for process in ranks]
+            codes = [process.exitcode for process in others]
         finally:
             for process in ranks:
                 process.kill()
                 process.join()
         errors = [f"{path.name}: {path.read_text()}" for path in Path(folder).glob("error*")]
-        assert codes == [0] * world, f"exit codes {codes}\n" + "\n".join(errors)
-        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(world)]
+        assert codes == [0] * len(others) and not errors, f"exit codes {codes}\n" + "\n".join(
+            errors
+        )
+        paths = [Path(folder, f"result{rank}") for rank in range(world) if rank != victim]
+        return [pickle.loads(path.read_bytes()) for path in paths]
 
 
 def run_command(*command, env=None, cwd=ROOT, timeout=180, check=True):

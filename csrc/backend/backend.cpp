@@ -4,15 +4,22 @@
 #include "backend/exact_scope.h"
 #include "backend/joint_work.h"
 #include "backend/staging.h"
+#include "transport/sever.h"
 
 namespace cgx {
 
 using Base = c10d::Backend;
 using WorkPtr = Backend::WorkPtr;
+using Op = c10d::OpType;
 
 // torch.distributed passes a complex tensor as a real view of it.
 static bool is_complex_in_disguise(const at::Tensor& tensor) {
   return tensor.is_view() && tensor._base().is_complex();
+}
+
+// The tensor whose device chooses the route. The stock backend refuses an empty list.
+static at::Tensor first_of(const Backend::Tensors& tensors) {
+  return tensors.empty() ? at::empty({0}) : tensors[0];
 }
 
 Backend::Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings,
@@ -21,7 +28,10 @@ Backend::Backend(Route gloo, std::optional<Route> nccl, settings::Settings setti
       gloo_(std::move(gloo)),
       nccl_(std::move(nccl)),
       settings_(std::move(settings)),
-      splitter_(std::move(splitter)) {}
+      splitter_(std::move(splitter)),
+      watch_(gloo_.engine->watch()) {
+  if (watch_) watch_->on_failure(severing(gloo_.backend));
+}
 
 std::vector<const Backend::Route*> Backend::routes() const {
   return nccl_ ? std::vector{&gloo_, &*nccl_} : std::vector{&gloo_};
@@ -48,30 +58,48 @@ Base& Backend::inner(const at::Tensor& tensor) {
   return *chosen.backend;
 }
 
-Base& Backend::inner(const Tensors& tensors) {
-  return tensors.empty() ? *gloo_.backend : inner(tensors[0]);
-}
-
 WorkPtr Backend::issued(const Base& backend, WorkPtr work) {
   if (coalescing_ && &backend == gloo_.backend.get()) coalescing_->on_gloo.push_back(work);
   return work;
 }
 
-template <class Method, class... Rest>
-WorkPtr Backend::in_place(Method method, Tensors& tensors, Rest&&... rest) {
-  Staging staging;
-  Tensors staged = staging.output(tensors);
-  Base& backend = inner(tensors);
-  return issued(backend, staging.finish((backend.*method)(staged, rest...)));
+WorkPtr Backend::checked(const Base& backend, const Named& call, c10::Device device,
+                         std::chrono::milliseconds timeout, Tensors outputs, Launch launch) {
+  if (!watch_) return issued(backend, launch());
+  const bool on_gloo = &backend == gloo_.backend.get();
+  Watch::Request request{on_gloo ? Watch::kOverGloo : Watch::kOverNccl, signature_of(call), timeout,
+                         call.sends, call.expects};
+  if (on_gloo) {
+    return issued(backend, launch_when_agreed(watch_, std::move(request), call.type, device,
+                                              std::move(outputs), std::move(launch)));
+  }
+  watch_->announce(std::move(request));  // the host must not wait, so a mismatch aborts NCCL later
+  return launch();
 }
 
+template <class Method, class CallOptions>
+WorkPtr Backend::in_place(Named call, Method method, Tensors& tensors, const CallOptions& opts) {
+  Staging staging;
+  Tensors staged = staging.output(tensors);
+  const at::Tensor like = first_of(tensors);
+  const Inner backend = Inner::reclaim_copy(&inner(like));
+  call.tensors = tensors;
+  return checked(*backend, call, like.device(), opts.timeout, tensors,
+                 [=]() mutable { return staging.finish((*backend.*method)(staged, opts)); });
+}
+
+// The last of `rest` is the call's options.
 template <class Method, class Outputs, class Inputs, class... Rest>
-WorkPtr Backend::out_of_place(Base& backend, Method method, Outputs& outputs, Inputs& inputs,
-                              Rest&&... rest) {
+WorkPtr Backend::out_of_place(const Named& call, const at::Tensor& like, Method method,
+                              Outputs& outputs, Inputs& inputs, Rest... rest) {
   Staging staging;
   Outputs staged_outputs = staging.output(outputs);
   Inputs staged_inputs = staging.input(inputs);
-  return issued(backend, staging.finish((backend.*method)(staged_outputs, staged_inputs, rest...)));
+  const Inner backend = Inner::reclaim_copy(&inner(like));
+  const auto timeout = std::get<sizeof...(Rest) - 1>(std::tie(rest...)).timeout;
+  return checked(*backend, call, like.device(), timeout, staging.outputs(), [=]() mutable {
+    return staging.finish((*backend.*method)(staged_outputs, staged_inputs, rest...));
+  });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
@@ -84,87 +112,119 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
       return engine(tensors[0].device())->all_reduce(tensors[0], settings, average, opts.timeout);
     }
   }
-  return in_place(&Base::allreduce, tensors, opts);
+  return in_place({"all_reduce", Op::ALLREDUCE, {}, op_is(opts.reduceOp)}, &Base::allreduce,
+                  tensors, opts);
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return in_place(&Base::allreduce_sparse, tensors, opts);
+  return in_place({"all_reduce", Op::_ALLREDUCE_SPARSE, {}, op_is(opts.reduceOp)},
+                  &Base::allreduce_sparse, tensors, opts);
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& opts) {
-  return in_place(&Base::allreduce_coalesced, tensors, opts);
+  return in_place({"all_reduce_coalesced", Op::ALLREDUCE_COALESCED, {}, op_is(opts.reduceOp)},
+                  &Base::allreduce_coalesced, tensors, opts);
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
-  return in_place(&Base::broadcast, tensors, opts);
+  return in_place({"broadcast", Op::BROADCAST, {}, root_is(opts.rootRank)}, &Base::broadcast,
+                  tensors, opts);
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
-  return in_place(&Base::reduce, tensors, opts);
+  return in_place({"reduce", Op::REDUCE, {}, op_is(opts.reduceOp) + ", " + root_is(opts.rootRank)},
+                  &Base::reduce, tensors, opts);
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& opts) {
-  return out_of_place(inner(inputs), &Base::allgather, outputs, inputs, opts);
+  return out_of_place({"all_gather", Op::ALLGATHER, outputs.empty() ? inputs : outputs[0]},
+                      first_of(inputs), &Base::allgather, outputs, inputs, opts);
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& opts) {
-  return out_of_place(inner(input), &Base::_allgather_base, output, input, opts);
+  return out_of_place({"all_gather_into_tensor", Op::_ALLGATHER_BASE, input}, input,
+                      &Base::_allgather_base, output, input, opts);
 }
 
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& opts) {
-  return out_of_place(inner(inputs), &Base::allgather_coalesced, outputs, inputs, opts);
+  return out_of_place({"all_gather_coalesced", Op::ALLGATHER_COALESCED, inputs}, first_of(inputs),
+                      &Base::allgather_coalesced, outputs, inputs, opts);
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& opts) {
-  return out_of_place(inner(inputs), &Base::allgather_into_tensor_coalesced, outputs, inputs, opts);
+  return out_of_place({"coalesced all_gather_into_tensor", Op::COALESCED, inputs}, first_of(inputs),
+                      &Base::allgather_into_tensor_coalesced, outputs, inputs, opts);
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
-  return out_of_place(inner(inputs), &Base::gather, outputs, inputs, opts);
+  return out_of_place({"gather", Op::GATHER, inputs, root_is(opts.rootRank)}, first_of(inputs),
+                      &Base::gather, outputs, inputs, opts);
 }
 
 #ifdef CGX_HAS_GATHER_SINGLE
 WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                const c10d::GatherOptions& opts) {
-  return out_of_place(inner(input), &Base::gather_single, output, input, opts);
+  return out_of_place({"gather_single", Op::GATHER, input, root_is(opts.rootRank)}, input,
+                      &Base::gather_single, output, input, opts);
 }
 #endif
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
-  return out_of_place(inner(outputs), &Base::scatter, outputs, inputs, opts);
+  return out_of_place({"scatter", Op::SCATTER, outputs, root_is(opts.rootRank)}, first_of(outputs),
+                      &Base::scatter, outputs, inputs, opts);
 }
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& opts) {
-  return out_of_place(inner(outputs), &Base::reduce_scatter, outputs, inputs, opts);
+  return out_of_place({"reduce_scatter", Op::REDUCE_SCATTER, inputs.empty() ? outputs : inputs[0],
+                       op_is(opts.reduceOp)},
+                      first_of(outputs), &Base::reduce_scatter, outputs, inputs, opts);
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& opts) {
-  return out_of_place(inner(input), &Base::_reduce_scatter_base, output, input, opts);
+  return out_of_place(
+      {"reduce_scatter_tensor", Op::_REDUCE_SCATTER_BASE, input, op_is(opts.reduceOp)}, input,
+      &Base::_reduce_scatter_base, output, input, opts);
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& opts) {
-  return out_of_place(inner(inputs), &Base::reduce_scatter_tensor_coalesced, outputs, inputs, opts);
+  return out_of_place(
+      {"coalesced reduce_scatter_tensor", Op::COALESCED, inputs, op_is(opts.reduceOp)},
+      first_of(inputs), &Base::reduce_scatter_tensor_coalesced, outputs, inputs, opts);
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& output_splits,
                                std::vector<int64_t>& input_splits,
                                const c10d::AllToAllOptions& opts) {
-  return out_of_place(inner(input), &Base::alltoall_base, output, input, output_splits,
-                      input_splits, opts);
+  return out_of_place({"all_to_all_single",
+                       Op::ALLTOALL_BASE,
+                       input,
+                       {},
+                       values_by_rank(input, input_splits, size_),
+                       values_by_rank(output, output_splits, size_)},
+                      input, &Base::alltoall_base, output, input, output_splits, input_splits,
+                      opts);
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
-  Base& backend = inner(inputs);
-  if (&backend != gloo_.backend.get()) return backend.alltoall(outputs, inputs, opts);
+  const Named call{"all_to_all",
+                   Op::ALLTOALL,
+                   inputs,
+                   {},
+                   values_by_rank(inputs, size_),
+                   values_by_rank(outputs, size_)};
+  const at::Tensor like = first_of(inputs);
+  if (&route(like.device()) != &gloo_) {
+    return out_of_place(call, like, &Base::alltoall, outputs, inputs, opts);
+  }
   // gloo has no list form in torch 2.11, and later ones need equal sizes.
   TORCH_CHECK_VALUE(std::ssize(outputs) == size_ && std::ssize(inputs) == size_, "all_to_all got ",
                     inputs.size(), " inputs and ", outputs.size(),
@@ -188,22 +248,36 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
   for (int rank = 0; rank < size_; ++rank) {
     staging.deliver(parts[rank].view(outputs[rank].sizes()), outputs[rank]);
   }
-  return issued(backend, staging.finish(backend.alltoall_base(output, input, output_splits,
-                                                              input_splits, opts)));
+  return checked(*gloo_.backend, call, like.device(), opts.timeout, outputs,
+                 [=, gloo = gloo_.backend]() mutable {
+                   return staging.finish(
+                       gloo->alltoall_base(output, input, output_splits, input_splits, opts));
+                 });
 }
 
+// Sends and receives are not collective, so the watch does not see them.
 WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
   Tensors staged = Staging().input(tensors);
-  Base& backend = inner(tensors);
+  Base& backend = inner(first_of(tensors));
+  if (watch_) watch_->throw_if_failed();
   return issued(backend, backend.send(staged, peer, tag));
 }
 
+template <class Method, class... Rest>
+WorkPtr Backend::receive(Method method, Tensors& tensors, Rest... rest) {
+  Staging staging;
+  Tensors staged = staging.output(tensors);
+  Base& backend = inner(first_of(tensors));
+  if (watch_) watch_->throw_if_failed();
+  return issued(backend, staging.finish((backend.*method)(staged, rest...)));
+}
+
 WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
-  return in_place(&Base::recv, tensors, peer, tag);
+  return receive(&Base::recv, tensors, peer, tag);
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return in_place(&Base::recvAnysource, tensors, tag);
+  return receive(&Base::recvAnysource, tensors, tag);
 }
 
 // opts.device does not get through torch's dispatcher. Without a named device NCCL would guess one.
@@ -214,6 +288,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
            : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids[0])));
   if (const WorkPtr compressed = gloo_.engine->pending()) compressed->wait();
   if (const WorkPtr compressed = nccl_->engine->pending()) compressed->synchronize();
+  if (watch_) watch_->announce({Watch::kOverNccl, Signature("barrier"), opts.timeout});
   return nccl_->backend->barrier(opts);
 }
 
@@ -225,7 +300,8 @@ WorkPtr Backend::barrier_over_gloo(const c10d::BarrierOptions& opts) {
     current_stream(device).synchronize();
   }
   const WorkPtr compressed = gloo_.engine->pending();
-  WorkPtr barrier = gloo_.backend->barrier(opts);
+  WorkPtr barrier = checked(*gloo_.backend, {"barrier", Op::BARRIER}, c10::kCPU, opts.timeout, {},
+                            [opts, gloo = gloo_.backend] { return gloo->barrier(opts); });
   if (!compressed) return barrier;
   return c10::make_intrusive<JointWork>(c10d::OpType::BARRIER, std::vector{compressed, barrier});
 }
@@ -285,17 +361,20 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
 
 void Backend::shutdown() {
   last_used_ = AlignedDevice{c10::kCPU};
+  for (const Route* each : routes()) each->engine->shutdown();
+  if (watch_) watch_->stop();
   for (const Route* each : routes()) {
-    each->engine->shutdown();
-    each->backend->shutdown();
+    if (splitter_) each->backend->shutdown();
   }
 }
 
 void Backend::abort() {
+  if (watch_) watch_->settle(kNoTimeout, "aborted the group");
   for (const Route* each : routes()) {
     each->engine->abort();
-    each->backend->abort();
+    if (splitter_) each->backend->abort();
   }
+  if (watch_) watch_->stop();
 }
 
 }  // namespace cgx

@@ -7,6 +7,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "backend/engine.h"
+#include "backend/gate.h"
+#include "backend/requests.h"
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
 #define CGX_HAS_GATHER_SINGLE
@@ -31,7 +33,8 @@ class Backend final : public c10d::Backend {
   using Splitter = std::function<c10::intrusive_ptr<Backend>(
       c10::intrusive_ptr<c10d::Store>, std::vector<int>, c10::intrusive_ptr<Options>)>;
 
-  // Without `nccl`, a device's tensors go over gloo too.
+  // Without `nccl`, a device's tensors go over gloo too. Without `splitter`, this stands in front
+  // of the backends of a stock group, which shuts them down itself.
   Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings, Splitter splitter);
 
   const std::shared_ptr<Engine>& engine(c10::Device device) {
@@ -83,7 +86,7 @@ class Backend final : public c10d::Backend {
   WorkPtr endCoalescing() override;
 
   // With device_id=, torch connects eagerly and DeviceMesh splits groups instead of making them.
-  bool supportsSplitting() const override { return true; }
+  bool supportsSplitting() const override { return splitter_ != nullptr; }
   Inner split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
               const c10::intrusive_ptr<Options>& opts) override;
   void eagerConnectSingleDevice(at::Device device) override;
@@ -109,17 +112,22 @@ class Backend final : public c10d::Backend {
 
   // The backend for a call that is about to be made.
   c10d::Backend& inner(const at::Tensor& tensor);
-  c10d::Backend& inner(const Tensors& tensors);
   // Passes on the work of a call that was made.
   WorkPtr issued(const c10d::Backend& backend, WorkPtr work);
   WorkPtr barrier_over_gloo(const c10d::BarrierOptions& opts);
 
+  // Shows the call to the watch, and launches it when that is safe.
+  WorkPtr checked(const c10d::Backend& backend, const Named& call, c10::Device device,
+                  std::chrono::milliseconds timeout, Tensors outputs, Launch launch);
+
   // Forward a call whose tensors are both input and output, or one with separate outputs.
-  template <class Method, class... Rest>
-  WorkPtr in_place(Method method, Tensors& tensors, Rest&&... rest);
+  template <class Method, class CallOptions>
+  WorkPtr in_place(Named call, Method method, Tensors& tensors, const CallOptions& opts);
   template <class Method, class Outputs, class Inputs, class... Rest>
-  WorkPtr out_of_place(c10d::Backend& backend, Method method, Outputs& outputs, Inputs& inputs,
-                       Rest&&... rest);
+  WorkPtr out_of_place(const Named& call, const at::Tensor& like, Method method, Outputs& outputs,
+                       Inputs& inputs, Rest... rest);
+  template <class Method, class... Rest>
+  WorkPtr receive(Method method, Tensors& tensors, Rest... rest);
 
   // torch does not say for which device a coalesced batch is, so NCCL's starts at its first call.
   struct Coalescing {
@@ -131,6 +139,7 @@ class Backend final : public c10d::Backend {
   const std::optional<Route> nccl_;
   const settings::Settings settings_;
   const Splitter splitter_;
+  const std::shared_ptr<Watch> watch_;  // null if calls are not checked
   std::atomic<bool> compress_ = true;
   // Aligned, or Clang would need libatomic for it.
   struct alignas(sizeof(c10::Device)) AlignedDevice {

@@ -2,6 +2,8 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include "backend/requests.h"
+
 namespace cgx {
 namespace {
 
@@ -48,14 +50,21 @@ DType to_dtype(at::ScalarType type) {
   return *dtype;
 }
 
-Engine::Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> lane)
-    : rank_(rank), world_(world), scratch_cap_(scratch_cap), lane_(std::move(lane)) {}
+Engine::Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> lane,
+               std::shared_ptr<Watch> watch)
+    : rank_(rank),
+      world_(world),
+      scratch_cap_(scratch_cap),
+      watch_(std::move(watch)),
+      lane_(std::move(lane)) {
+  if (watch_) watch_->on_failure(lane_->breaker());
+}
 
 std::shared_ptr<Engine> Engine::make(const c10d::Backend& group, const settings::Settings& settings,
-                                     std::unique_ptr<Lane> lane) {
+                                     std::unique_ptr<Lane> lane, std::shared_ptr<Watch> watch) {
   const auto scratch_cap = static_cast<int64_t>(settings.number(settings::kFusionBufferMb) << 20);
   std::shared_ptr<Engine> engine(
-      new Engine(group.getRank(), group.getSize(), scratch_cap, std::move(lane)));
+      new Engine(group.getRank(), group.getSize(), scratch_cap, std::move(lane), std::move(watch)));
   const std::lock_guard lock(registry().mutex);
   std::erase_if(registry().engines, [](const auto& old) { return old.expired(); });
   registry().engines.push_back(engine);
@@ -69,13 +78,21 @@ void Engine::abort_all() {
   for (const auto& weak : engines) {
     const std::shared_ptr<Engine> engine = weak.lock();
     if (!engine) continue;
+    if (engine->watch_) engine->watch_->settle(kGraceAtExit, "exited");
     try {
       if (const auto work = engine->pending()) work->wait(kGraceAtExit);
     } catch (const std::exception&) {
       // Nobody is left to tell. The peers learn of it when the connections close.
     }
     engine->abort();
+    if (engine->watch_) engine->watch_->stop();
   }
+}
+
+void Engine::forget_all() {
+  auto* const kept = new std::vector<std::shared_ptr<Engine>>;
+  for (const auto& weak : registry().engines) kept->push_back(weak.lock());
+  registry().engines.clear();
 }
 
 std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, at::ScalarType type,
@@ -89,11 +106,13 @@ c10::intrusive_ptr<c10d::Work> Engine::run_plan(const at::Tensor& tensor,
                                                 uint64_t round, std::shared_ptr<Meter> meter,
                                                 std::optional<Residuals> residuals) {
   if (residuals) residuals->check(tensor);
-  return submit({tensor, std::move(plan), divisor, round, std::move(meter), kNoTimeout,
-                 std::move(residuals)});
+  const bool scatters = plan->collective == Collective::kReduceScatter;
+  return submit(
+      {tensor, std::move(plan), divisor, round, std::move(meter), kNoTimeout, std::move(residuals)},
+      scatters ? "the gradients' reduce_scatter" : "the gradients' all_reduce");
 }
 
-c10::intrusive_ptr<c10d::Work> Engine::submit(Job job) {
+c10::intrusive_ptr<c10d::Work> Engine::submit(Job job, std::string_view name) {
   const at::Tensor& tensor = job.tensor;
   const Plan* plan = job.plan.get();
   const int divisor = job.divisor;
@@ -106,6 +125,13 @@ c10::intrusive_ptr<c10d::Work> Engine::submit(Job job) {
   TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                     "cgx cannot reduce in place a tensor whose elements share memory (shape ",
                     tensor.sizes(), ", strides ", tensor.strides(), "): clone() it first");
+  if (watch_) {
+    const std::string details = c10::str(divisor == 1 ? "op=SUM, " : "", plan->summary, ", use ",
+                                         job.round, job.residuals ? ", error feedback" : "");
+    const Signature signature(name, plan->length, name_of(tensor.scalar_type()), details,
+                              fold(plan->digest, divisor));
+    job.call = watch_->announce({lane_->channel(), signature, job.timeout});
+  }
   return lane_->submit(std::move(job));
 }
 
@@ -121,7 +147,8 @@ c10::intrusive_ptr<c10d::Work> Engine::all_reduce(const at::Tensor& tensor,
                   .coding = settings.coding(tensor.numel()),
                   .seed = settings.number(settings::kSeed)};
   auto work = submit({tensor, plan({span}, tensor.scalar_type()), average ? world_ : 1,
-                      unnamed_calls_, nullptr, std::max(timeout, kNoTimeout)});
+                      unnamed_calls_, nullptr, std::max(timeout, kNoTimeout)},
+                     "a compressed all_reduce");
   ++unnamed_calls_;  // only now: a call that one rank refused must not put it out of step
   return work;
 }

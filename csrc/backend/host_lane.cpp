@@ -8,6 +8,7 @@
 #include "collective/sra.h"
 #include "transport/gloo_transport.h"
 #include "transport/mirror_transport.h"
+#include "transport/sever.h"
 
 namespace cgx {
 namespace {
@@ -42,12 +43,22 @@ struct HostWorker {
   // `device` is null for a CPU tensor.
   void run(const Job& job, DeviceContext* device) {
     const auto start = Clock::now();
+    if (job.call) job.call->await_peers();
+    try {
+      reduce(job, device);
+    } catch (const std::exception& error) {
+      if (!job.call) throw;
+      std::rethrow_exception(backend_error("cgx: " + job.call->diagnose(error.what(), true)));
+    }
+    if (job.meter) job.meter->nanoseconds += nanoseconds_since(start);
+  }
+
+  void reduce(const Job& job, DeviceContext* device) {
     const c10::InferenceMode no_autograd;
     if (!scratch.defined() || scratch_bytes < job.plan->scratch_bytes())
       resize_scratch(job.plan->scratch_bytes());
     transport.limit_waits(job.timeout);
     device ? run_on(*device, job) : run_on_cpu(job);
-    if (job.meter) job.meter->nanoseconds += nanoseconds_since(start);
   }
 
   void run_on_cpu(const Job& job) {
@@ -82,10 +93,15 @@ struct HostWorker {
 
 class HostLane final : public Lane {
  public:
-  HostLane(int rank, std::shared_ptr<HostWorker> worker, KernelLoader loader)
-      : worker_(worker),
+  HostLane(const c10::intrusive_ptr<c10d::Backend>& gloo, std::shared_ptr<HostWorker> worker,
+           KernelLoader loader)
+      : breaker_(severing(gloo)),
+        worker_(worker),
         contexts_(std::move(loader)),
-        queue_(rank, [worker] { worker->transport.close(); }) {}
+        queue_(gloo->getRank(), [worker] { worker->transport.close(); }) {}
+
+  std::function<void()> breaker() const override { return breaker_; }
+  Watch::Channel channel() const override { return Watch::kOverGloo; }
 
   // Smaller messages cost too many system calls at 10 Gbit/s. And gloo sends only once it hears
   // that the receive is posted, a notice that queues behind earlier data, so several must be open.
@@ -99,7 +115,8 @@ class HostLane final : public Lane {
       device = contexts_.get(result.device());
       job.ready = mark(current_stream(result.device()));
     }
-    return queue_.submit(result, [worker = worker_, job = std::move(job), device] {
+    const std::shared_ptr<Watch> watch = job.call ? job.call->watch() : nullptr;
+    return queue_.submit(result, watch, [worker = worker_, job = std::move(job), device] {
       worker->run(job, device.get());
     });
   }
@@ -125,6 +142,7 @@ class HostLane final : public Lane {
   }
 
  private:
+  const std::function<void()> breaker_;
   std::shared_ptr<HostWorker> worker_;
   DeviceContexts contexts_;
   ProgressQueue queue_;
@@ -135,8 +153,7 @@ class HostLane final : public Lane {
 
 std::unique_ptr<Lane> make_host_lane(c10::intrusive_ptr<c10d::Backend> gloo, int threads,
                                      KernelLoader loader) {
-  const int rank = gloo->getRank();
-  return std::make_unique<HostLane>(rank, std::make_shared<HostWorker>(std::move(gloo), threads),
+  return std::make_unique<HostLane>(gloo, std::make_shared<HostWorker>(gloo, threads),
                                     std::move(loader));
 }
 

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "collective/plan.h"
+#include "watch/watch.h"
 
 namespace cgx {
 
@@ -46,6 +47,7 @@ struct Job {
   std::shared_ptr<Meter> meter;                    // may be null
   std::chrono::milliseconds timeout = kNoTimeout;  // of each wait on gloo, if not the group's
   std::optional<Residuals> residuals = {};
+  std::shared_ptr<Watch::Call> call = nullptr;  // null if calls are not checked
   std::shared_ptr<c10::Event> ready = nullptr;  // for a device's tensor; the lane records it
 };
 
@@ -63,6 +65,10 @@ inline c10::intrusive_ptr<c10::ivalue::Future> make_tensors_future(c10::Device d
 class Lane {
  public:
   virtual ~Lane() = default;
+
+  // Ends the waits of the lane's stock backend, for good. It does not keep that backend alive.
+  virtual std::function<void()> breaker() const = 0;
+  virtual Watch::Channel channel() const = 0;
 
   virtual Pipelining pipelining() const = 0;
   virtual int64_t scratch_bytes() const = 0;

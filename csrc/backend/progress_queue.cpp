@@ -7,41 +7,15 @@
 #include <mutex>
 #include <thread>
 
-#include "backend/lane.h"
+#include "backend/host_work.h"
 
 namespace cgx {
-namespace {
-
-class QueuedWork final : public c10d::Work {
- public:
-  QueuedWork(int rank, at::Tensor result)
-      : Work(rank, c10d::OpType::ALLREDUCE),
-        result_{std::move(result)},
-        future_(make_tensors_future(result_[0].device())) {}
-
-  std::vector<at::Tensor> result() override { return result_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-
-  void complete(const std::exception_ptr& error) {
-    error ? future_->setError(error) : future_->markCompleted(result_);
-    finish(error);
-  }
-
- private:
-  const std::vector<at::Tensor> result_;
-  const c10::intrusive_ptr<c10::ivalue::Future> future_;
-};
-
-std::exception_ptr backend_error(const std::string& message) {
-  return std::make_exception_ptr(c10::DistBackendError(message, c10::Backtrace()));
-}
-
-}  // namespace
 
 struct ProgressQueue::State {
   struct Task {
     std::function<void()> run;
-    c10::intrusive_ptr<c10d::Work> work;  // a QueuedWork
+    c10::intrusive_ptr<c10d::Work> work;  // a HostWork
+    at::Tensor result;
   };
 
   int rank = 0;
@@ -65,6 +39,9 @@ struct ProgressQueue::State {
     try {
       run();
       return nullptr;
+    } catch (const c10::DistBackendError& diagnosed) {
+      const std::lock_guard lock(mutex);
+      failure = std::string(diagnosed.msg()).substr(strlen("cgx: "));
     } catch (const std::exception& error) {
       const std::lock_guard lock(mutex);
       failure = c10::str("a compressed all_reduce failed on rank ", rank, ": ", error.what());
@@ -79,9 +56,11 @@ struct ProgressQueue::State {
     for (;;) {
       changed.wait(lock, [&] { return stopping || !tasks.empty(); });
       if (tasks.empty()) break;
-      Task task{std::move(tasks.front().run), tasks.front().work};
+      Task task{std::move(tasks.front().run), tasks.front().work, std::move(tasks.front().result)};
       lock.unlock();
-      static_cast<QueuedWork&>(*task.work).complete(attempt(task.run));
+      auto& work = static_cast<HostWork&>(*task.work);
+      const std::exception_ptr error = attempt(task.run);
+      error ? work.fail(error) : work.complete(std::vector{task.result});
       lock.lock();
       tasks.pop_front();
       lock.unlock();
@@ -100,8 +79,9 @@ ProgressQueue::ProgressQueue(int rank, std::function<void()> on_failure)
 }
 
 c10::intrusive_ptr<c10d::Work> ProgressQueue::submit(at::Tensor result,
+                                                     const std::shared_ptr<Watch>& watch,
                                                      std::function<void()> task) {
-  auto work = c10::make_intrusive<QueuedWork>(state_->rank, std::move(result));
+  auto work = c10::make_intrusive<HostWork>(c10d::OpType::ALLREDUCE, result.device(), watch);
   const std::lock_guard lock(state_->mutex);
   if (!state_->failure.empty()) std::rethrow_exception(state_->earlier_failure());
   TORCH_CHECK_WITH(DistBackendError, !state_->stopping, kDestroyed);
@@ -113,7 +93,7 @@ c10::intrusive_ptr<c10d::Work> ProgressQueue::submit(at::Tensor result,
     state_->thread = std::thread([state = state_] { state->serve(); });
     state_->running = true;
   }
-  state_->tasks.push_back({std::move(task), work});
+  state_->tasks.push_back({std::move(task), work, std::move(result)});
   state_->changed.notify_all();
   return work;
 }

@@ -8,6 +8,8 @@
 #include <memory>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "watch/watch.h"
+
 namespace cgx {
 
 class ProgressQueue {
@@ -16,8 +18,9 @@ class ProgressQueue {
   ProgressQueue(int rank, std::function<void()> on_failure);
   ~ProgressQueue() { stop(); }
 
-  // The work's result is `result`.
-  c10::intrusive_ptr<c10d::Work> submit(at::Tensor result, std::function<void()> task);
+  // The work's result is `result`. `watch` may be null.
+  c10::intrusive_ptr<c10d::Work> submit(at::Tensor result, const std::shared_ptr<Watch>& watch,
+                                        std::function<void()> task);
 
   // The newest task if it is unfinished, or null.
   c10::intrusive_ptr<c10d::Work> pending();

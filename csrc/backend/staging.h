@@ -29,6 +29,8 @@ class Staging {
   // Like output(), with a stand-in of the caller's choice.
   void deliver(at::Tensor stand_in, at::Tensor tensor);
 
+  const std::vector<at::Tensor>& outputs() const { return outputs_; }
+
   // Returns a work that ends with the outputs in the caller's tensors.
   c10::intrusive_ptr<c10d::Work> finish(c10::intrusive_ptr<c10d::Work> work);
 

@@ -71,12 +71,21 @@ class StreamLane final : public Lane {
   StreamLane(c10::intrusive_ptr<c10d::Backend> nccl, KernelLoader loader)
       : nccl_(std::move(nccl)), contexts_(std::move(loader)) {}
 
+  std::function<void()> breaker() const override {
+    return [weak = c10::weak_intrusive_ptr<c10d::Backend>(nccl_)] {
+      if (const auto nccl = weak.lock()) nccl->abort();
+    };
+  }
+
+  Watch::Channel channel() const override { return Watch::kOverNccl; }
+
   // Each exchange costs tens of microseconds on the host, so pieces are large. Coding is so much
   // faster than any link that one piece of lead hides it.
   Pipelining pipelining() const override { return {.message_bytes = 4 << 20, .lag = 1}; }
   int64_t scratch_bytes() const override { return contexts_.largest_scratch(); }
 
   c10::intrusive_ptr<c10d::Work> submit(Job job) override {
+    job.call.reset();  // the host does not wait for the verdict
     const c10::Device device = job.tensor.device();
     TORCH_CHECK_VALUE(!device.is_cpu(), "cgx: NCCL cannot carry a CPU tensor");
     const std::shared_ptr<DeviceContext> context = contexts_.get(device);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <deque>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -47,6 +48,31 @@ void deal(const Span& span, Plan& plan, Shares& shares) {
   }
   if (span.length % length != 0) add(whole, 1, span.length % length);
   plan.length += span.length;
+}
+
+std::string describe(const Coding& coding) {
+  if (coding.codec == Codec::kExact) return "exact";
+  const std::string bits = " at " + std::to_string(coding.bits) + " bits";
+  if (coding.codec == Codec::kHadamard) return "hadamard" + bits;
+  return (coding.stochastic ? "stochastic maxmin" : "maxmin") + bits + " in buckets of " +
+         std::to_string(coding.bucket_size);
+}
+
+void summarize(const std::vector<Span>& spans, Plan& plan) {
+  std::set<std::string> codings;
+  for (const Span& span : spans) {
+    const Coding& c = span.coding;
+    const int64_t flags = c.stochastic + 2 * c.exact_tail + 4 * c.contracts + 8 * int(c.codec);
+    for (const int64_t value : std::initializer_list<int64_t>{
+             span.length, span.row_width, span.owner, flags, c.bits, c.bucket_size}) {
+      plan.digest = fold(plan.digest, static_cast<uint64_t>(value));
+    }
+    plan.digest = fold(fold(fold(plan.digest, span.seed), span.number), span.uses);
+    codings.insert(describe(c));
+  }
+  if (codings.size() > 1) codings.erase("exact");
+  for (const std::string& coding : codings) plan.summary += coding + ", ";
+  if (!spans.empty()) plan.summary += "seed " + std::to_string(spans[0].seed);
 }
 
 // Sets the lag and returns the most bytes that an owner's share of a piece may have.
@@ -101,6 +127,7 @@ Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topo
   Shares shares(plan.world);
   for (const Span& span : spans) deal(span, plan, shares);
   if (plan.world == 1) return plan;
+  summarize(spans, plan);
 
   const int64_t room = fit_pipeline(shares, topology, plan);
   while (std::any_of(shares.begin(), shares.end(), [](auto& share) { return !share.empty(); })) {

@@ -1,6 +1,7 @@
 // How one buffer is cut into segments, dealt to owners and grouped into pipeline pieces.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "codec/coder.h"
@@ -62,6 +63,10 @@ struct Plan {
   std::vector<Piece> pieces;
   int64_t slot_bytes = 0;  // the largest share
   int lag = 0;             // how many pieces each stage of the pipeline trails the one before
+
+  // For comparing ranks' plans: a hash of the spans, and their codings in words.
+  uint64_t digest = 0;
+  std::string summary;
 
   std::vector<int64_t> span_bytes;  // each span's size on the wire
   int64_t bytes_sent = 0;           // by this rank, in one call

@@ -51,7 +51,7 @@ def test_destroy_and_init_again_leak_nothing(backend, tmp_path):
 )
 def test_a_rank_that_never_comes_is_named(rank, message):
     with pytest.raises(dist.DistStoreError, match=message):
-        fresh_store(dist.HashStore(), rank, 3, timedelta(seconds=0.2))
+        fresh_store(dist.HashStore(), rank, 3, timedelta(seconds=0.2), {})
 
 
 def bad_variable_at_start(rank, world, path):

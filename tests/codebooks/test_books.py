@@ -95,7 +95,7 @@ def count_all_reduces(rank, world):
         ddp(batch(step, 50 * step + 1)).backward()
         books.step()  # the hook has done it
     assert books.steps == 3 and all(group is cgx_py.side_group() for _, group in calls)
-    assert not isinstance(cgx_py.side_group()._get_backend(batch(0).device), cgx_py._C.Backend)
+    assert "cgx" not in dist.get_backend(cgx_py.side_group())
     return [size for size, _ in calls]
 
 

@@ -255,8 +255,8 @@ def peer_leaves(rank, world, how):
 
 
 @pytest.mark.parametrize("how", ["leaves", "stalls"])
-def test_a_missing_peer_is_an_error_that_names_it(how):
-    run_ranks(peer_leaves, 2, how, group_timeout=4)
+def test_without_checks_a_missing_peer_is_still_an_error_that_names_it(how):
+    run_ranks(peer_leaves, 2, how, group_timeout=5, env={"CGX_CHECK_COLLECTIVES": "0"})
 
 
 def barrier_without_peer(rank, world):
@@ -282,7 +282,7 @@ def shorter_timeout(rank, world, how):
     if rank == 0:
         options = dist.AllreduceOptions()
         options.timeout = timedelta(seconds=0.2)
-        with pytest.raises(RuntimeError, match="Timed out waiting 200ms"):
+        with pytest.raises(RuntimeError, match=r"within the timeout of 0\.2 s"):
             if how == "call":
                 group.allreduce([torch.ones(100)], options).wait()
             else:
@@ -335,4 +335,4 @@ def test_threads_use_spare_cores_only(monkeypatch, cores, allowed, local, thread
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", local)
-    assert cgx_py._engines.coding_threads(world=16) == threads
+    assert cgx_py._connect.coding_threads(world=16) == threads

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import cgx_py
-from cgx_py import _backend, _engines
+from cgx_py import _backend, _connect
 from cgx_py._build import Torch
 from tests.native.programs import build
 from tests.ranks import random_values, raw, run_ranks
@@ -49,7 +49,7 @@ def install_device(folder):
     make_nccl.Options = fake.Nccl.Options
     dist.ProcessGroupNCCL = make_nccl
     _backend.can_use_nccl = lambda: True
-    _backend.load_kernels = _engines.load_kernels = lambda device: fake.launch
+    _connect.load_kernels = lambda device: fake.launch
     dist.Backend.register_backend("cgx", _backend._create, True, ["cpu", "fake"])
     dist.Backend.register_backend(
         "fakenccl", lambda *group: make_nccl(*group[:3], fake.Nccl.Options()), devices=["fake"]

@@ -1,0 +1,98 @@
+#include "backend/gate.h"
+
+#include <ATen/ThreadLocalState.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+
+#include "backend/device_context.h"
+#include "backend/host_work.h"
+
+namespace cgx {
+namespace {
+
+// One call on its way from the gate to its work's end.
+struct Passage {
+  std::shared_ptr<Watch::Call> call;  // first, so that it outlasts the tensors
+  c10::intrusive_ptr<c10d::Work> work;
+  std::vector<at::Tensor> outputs;
+  std::optional<c10::Stream> stream;
+
+  HostWork& host_work() const { return static_cast<HostWork&>(*work); }
+
+  // `result` returns the value, or throws the transfer's error.
+  template <class Result>
+  void end_with(Result result) const {
+    c10::IValue value;
+    try {
+      value = result();
+    } catch (const std::exception& error) {
+      const std::string failure = call->diagnose(error.what(), false);
+      return host_work().fail(failure.empty() ? std::current_exception()
+                                              : backend_error("cgx: " + failure));
+    }
+    host_work().complete(std::move(value));
+  }
+};
+
+c10::intrusive_ptr<c10::ivalue::Future> future_if_any(c10d::Work& work) {
+  try {
+    return work.getFuture();
+  } catch (const c10::Error&) {
+    return nullptr;  // gloo's reduce-scatter, which also does a part of its work in wait()
+  }
+}
+
+void follow(Passage passage, c10::intrusive_ptr<c10d::Work> launched) {
+  const auto future = future_if_any(*launched);
+  if (!future) {
+    return std::thread([passage = std::move(passage), launched = std::move(launched)] {
+             const c10::OptionalStreamGuard on_stream(passage.stream);
+             const c10::InferenceMode no_autograd;
+             passage.end_with([&] { return launched->wait(), passage.outputs; });
+           })
+        .detach();
+  }
+  // If the transfer has ended already, the callback runs right here. The user's callbacks must not:
+  // one that waits for a further call would block the thread that has to let it through.
+  future->addCallback([passage, gate = std::this_thread::get_id()](c10::ivalue::Future& done) {
+    if (std::this_thread::get_id() != gate) {
+      return passage.end_with([&] { return done.value(); });
+    }
+    if (!done.hasError() && passage.host_work().complete_unobserved(done.value())) return;
+    std::thread([passage, done = c10::intrusive_ptr<c10::ivalue::Future>::reclaim_copy(&done)] {
+      passage.end_with([&] { return done->wait(), done->value(); });
+    }).detach();
+  });
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Watch>& watch,
+                                                  Watch::Request request, c10d::OpType type,
+                                                  c10::Device device,
+                                                  std::vector<at::Tensor> outputs, Launch launch) {
+  Passage passage{
+      nullptr, c10::make_intrusive<HostWork>(type, device, watch), std::move(outputs), {}};
+  if (!device.is_cpu()) passage.stream = current_stream(device);
+  const auto then = [passage, launch, caller = at::ThreadLocalState()](const auto& call) {
+    Passage passing = passage;
+    passing.call = call;
+    try {
+      call->await_peers();
+    } catch (const std::exception&) {
+      return passing.host_work().fail(std::current_exception());
+    }
+    c10::intrusive_ptr<c10d::Work> launched;
+    try {
+      const at::ThreadLocalStateGuard as_the_caller(caller);
+      const c10::OptionalStreamGuard on_stream(passing.stream);
+      launched = launch();
+    } catch (const std::exception&) {
+      return passing.host_work().fail(std::current_exception());  // a bad argument
+    }
+    follow(std::move(passing), std::move(launched));
+  };
+  return watch->announce(std::move(request), then) ? passage.work : launch();
+}
+
+}  // namespace cgx

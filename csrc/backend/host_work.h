@@ -1,0 +1,81 @@
+// A work that a background thread completes, and whose wait Ctrl-C interrupts.
+#pragma once
+
+#include "backend/lane.h"
+
+namespace cgx {
+
+// Throws if a signal's handler does. The bindings set it, since nothing else knows Python.
+inline void (*run_signal_handlers)() = [] {};
+
+class HostWork final : public c10d::Work {
+ public:
+  // An interrupted wait abandons the group of `watch`, which may be null.
+  HostWork(c10d::OpType type, c10::Device device, const std::shared_ptr<Watch>& watch)
+      : Work(-1, type), device_(device), watch_(watch), future_(make_tensors_future(device)) {}
+
+  // `value` is a list of tensors, or None for a barrier.
+  void complete(c10::IValue value) {
+    future_->markCompleted(std::move(value));
+    finish();
+  }
+
+  void fail(const std::exception_ptr& error) {
+    future_->setError(error);
+    finish(error);
+  }
+
+  // Completes it only if that is sure to run nobody's callbacks on this thread.
+  bool complete_unobserved(c10::IValue value) {
+    const std::lock_guard lock(giving_future_);
+    if (!gave_future_) complete(std::move(value));
+    return !gave_future_;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    const std::lock_guard lock(giving_future_);
+    gave_future_ = true;
+    return future_;
+  }
+
+  std::vector<at::Tensor> result() override {
+    TORCH_CHECK(future_->completed(), "cgx: wait for the work before asking for its result");
+    return future_->value().isTensorList() ? future_->value().toTensorVector()
+                                           : std::vector<at::Tensor>();
+  }
+
+  void synchronize() override {
+    if (!device_.is_cpu() && future_->hasValue()) future_->wait();  // orders the current stream
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    constexpr std::chrono::milliseconds kBetweenSignals(100);
+    const auto start = std::chrono::steady_clock::now();
+    const auto slice = timeout == kNoTimeout ? kBetweenSignals : std::min(timeout, kBetweenSignals);
+    while (!ends_within(slice)) {
+      TORCH_CHECK(timeout == kNoTimeout || std::chrono::steady_clock::now() - start < timeout,
+                  "Operation timed out!");
+      try {
+        run_signal_handlers();
+      } catch (...) {
+        if (const auto watch = watch_.lock()) watch->abandon("was interrupted");
+        throw;
+      }
+    }
+    return Work::wait(kNoTimeout);
+  }
+
+ private:
+  bool ends_within(std::chrono::milliseconds time) {
+    std::unique_lock lock(mutex_);
+    return cv_.wait_for(lock, time, [&] { return completed_; });
+  }
+
+  const c10::Device device_;
+  const std::weak_ptr<Watch> watch_;
+  const c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::mutex giving_future_;
+  bool gave_future_ = false;
+};
+
+}  // namespace cgx

@@ -1,0 +1,82 @@
+// Small messages between the watches of a group, on gloo connections that nothing else uses.
+//
+// No wait on them may time out, which would close them all. And a posted buffer must outlive its
+// operation, or gloo stalls the connection, so unfinished ones are kept until close().
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "watch/signature.h"
+
+namespace cgx {
+
+class Control {
+ public:
+  // These run on a thread that answers peers whatever the rest of the process is doing.
+  struct Listener {
+    std::function<std::string()> status;
+    std::function<void(const std::string&)> on_failure;
+  };
+
+  struct Answer {
+    enum { kGiven, kSilent, kGone } kind;
+    std::string status;
+  };
+
+  Control(c10::intrusive_ptr<c10d::Backend> gloo, Listener listener);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Sends each peer its signature and returns theirs. One thread per channel. Throws if a
+  // connection closes, or after interrupt().
+  std::vector<Signature> exchange(int channel, std::vector<Signature> own);
+  void interrupt();
+
+  // Whether a peer's connection has closed. It sends nothing.
+  bool has_lost_a_peer();
+
+  // Asks every peer for its status, and waits a moment for the answers. Ends at interrupt().
+  std::vector<Answer> roll_call();
+
+  // Tells every peer, and waits a moment for those that have been answering.
+  void announce_failure(const std::string& text);
+
+  // Needs all other calls to have ended.
+  void close();
+
+ private:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  enum Kind : uint8_t { kQuestion, kAnswer, kFailure, kReceipt, kKinds };
+
+  // A message of one kind is sent again only once the last is known to have arrived.
+  struct Peer {
+    WorkPtr sent[kKinds];
+    WorkPtr never_sent;  // a receive, which fails when the connection closes
+    bool owes_answer = false, owes_receipt = false, gone = false;
+    std::string status;
+  };
+
+  void listen();
+  void handle(int peer, Kind kind, const std::string& text);
+  // These need the mutex.
+  void send(int peer, Kind kind, const std::string& text);
+  void probe();
+  bool wait_abortably(std::unique_lock<std::mutex>& lock, const WorkPtr& work,
+                      std::vector<WorkPtr>& awaited);
+
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  const int rank_, size_;
+  const Listener listener_;
+  std::mutex mutex_;
+  std::condition_variable answered_;
+  std::vector<Peer> peers_;
+  std::vector<WorkPtr> exchanging_, listening_, unfinished_;
+  bool interrupted_ = false, closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace cgx

@@ -1,0 +1,315 @@
+#include "watch/watch.h"
+
+#include <c10/util/thread_name.h>
+
+namespace cgx {
+namespace {
+
+constexpr std::chrono::milliseconds kTick(200);
+constexpr std::chrono::milliseconds kWarnAfter(30'000);
+// A peer that has finished a call may leave before this rank has heard from all the others.
+constexpr int kTicksWithoutAPeer = 4;
+
+// Ranks can be stuck in different groups, so a status covers them all. It is never destroyed,
+// because a thread may still answer a peer while the process ends.
+struct AllWatches {
+  std::mutex mutex;
+  std::vector<Watch*> watches;
+};
+
+AllWatches& all_watches() {
+  static auto* instance = new AllWatches;
+  return *instance;
+}
+
+std::string in_seconds(std::chrono::milliseconds time) {
+  return c10::str(static_cast<double>(time.count()) / 1000, " s");
+}
+
+void end(std::thread& thread) {
+  if (!thread.joinable()) return;
+  thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+}
+
+}  // namespace
+
+std::exception_ptr backend_error(const std::string& message) {
+  return std::make_exception_ptr(c10::DistBackendError(message, c10::Backtrace()));
+}
+
+Watch::Call::Call(std::shared_ptr<Watch> watch, Request request)
+    : watch_(std::move(watch)), request_(std::move(request)) {}
+
+Watch::Call::~Call() {
+  if (!entry_) return;
+  const std::lock_guard lock(watch_->mutex_);
+  watch_->waiting_.erase(*entry_);
+}
+
+std::string Watch::Call::name() const {
+  return c10::str(request_.channel == kOverNccl ? "CUDA " : "", "collective #", number_, " of ",
+                  watch_->group_name_, ", ", request_.signature.describe());
+}
+
+std::string Watch::Call::diagnose(const std::string& error, bool fatal) const {
+  return watch_->diagnose(name(), error, fatal);
+}
+
+Watch::Watch(std::string group_name, std::vector<int> ranks, Milliseconds timeout)
+    : group_name_(std::move(group_name)), ranks_(std::move(ranks)), timeout_(timeout) {}
+
+std::shared_ptr<Watch> Watch::make(c10::intrusive_ptr<c10d::Backend> gloo, std::string group_name,
+                                   std::vector<int> ranks, Milliseconds timeout) {
+  TORCH_CHECK_VALUE(std::ssize(ranks) == gloo->getSize(), "expected a number for each rank");
+  const std::shared_ptr<Watch> watch(new Watch(std::move(group_name), std::move(ranks), timeout));
+  watch->self_ = watch;
+  const auto on_failure = [self = watch.get()](const std::string& text) {
+    self->fail(text, false);
+  };
+  watch->control_.emplace(std::move(gloo), Control::Listener{status_of_process, on_failure});
+  watch->timer_ = std::thread([watch] { watch->keep_time(); });
+  const std::lock_guard lock(all_watches().mutex);
+  all_watches().watches.push_back(watch.get());
+  // Threads and calls hold `watch` itself, so they do not keep it running.
+  return std::shared_ptr<Watch>(watch.get(), [watch](Watch*) { watch->stop(); });
+}
+
+std::string Watch::status_of_process() {
+  std::string status;
+  const std::lock_guard all(all_watches().mutex);
+  for (Watch* watch : all_watches().watches) {
+    const std::lock_guard lock(watch->mutex_);
+    if (watch->waiting_.empty()) continue;
+    status += (status.empty() ? "waiting in " : "; and in ") + watch->waiting_.front()->name();
+  }
+  return status.empty() ? "running, or waiting in a call that CGX does not check" : status;
+}
+
+// Of ranks that are stuck in different groups, the first to give up may be gone before the others
+// ask it. What it said then is the real cause.
+std::string Watch::failure_elsewhere() {
+  const std::lock_guard all(all_watches().mutex);
+  for (Watch* watch : all_watches().watches) {
+    if (const std::string text = watch->failure(); !text.empty()) return "\nBefore that, " + text;
+  }
+  return {};
+}
+
+std::string Watch::failure() {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Watch::throw_if_failed() {
+  if (const std::string text = failure(); !text.empty()) {
+    std::rethrow_exception(backend_error(
+        "cgx: this group cannot be used any more; destroy it and make a new one. Earlier, " +
+        text));
+  }
+}
+
+std::shared_ptr<Watch::Call> Watch::announce(Request request, Continuation then) {
+  throw_if_failed();
+  Queue& queue = queues_[request.channel];
+  const std::shared_ptr<Call> call(new Call(self_.lock(), std::move(request)));
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopping_) return nullptr;
+    call->number_ = ++queue.announced;
+    call->entry_ = waiting_.insert(waiting_.end(), call.get());
+    queue.calls.emplace_back(call, std::move(then));
+    if (!queue.thread.joinable()) {
+      queue.thread = std::thread([self = self_.lock(), &queue] { self->compare_calls(queue); });
+    }
+  }
+  queue.changed.notify_one();
+  return call;
+}
+
+void Watch::compare_calls(Queue& queue) {
+  c10::setThreadName("cgx_compare");
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    queue.changed.wait(lock, [&] { return stopping_ || !queue.calls.empty(); });
+    if (queue.calls.empty()) return;
+    std::shared_ptr<Call> call = queue.calls.front().first;
+    Continuation then = std::move(queue.calls.front().second);
+    queue.comparing_since = Clock::now();
+    queue.ticks_without_a_peer = 0;
+    lock.unlock();
+    const std::string problem = compare(*call);
+    lock.lock();
+    queue.comparing_since.reset();
+    queue.calls.pop_front();
+    lock.unlock();
+    problem.empty() ? call->promise_.set_value()
+                    : call->promise_.set_exception(backend_error("cgx: " + problem));
+    if (then) then(call);
+    then = nullptr, call = nullptr;  // releasing a tensor can take the GIL, so never under the lock
+    lock.lock();
+  }
+}
+
+std::string Watch::compare(const Call& call) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failure_.empty()) return failure_;
+    if (stopped_) return "this process group was destroyed";
+  }
+  const Request& request = call.request_;
+  std::vector<Signature> sent(ranks_.size(), request.signature), received;
+  for (size_t peer = 0; peer < request.sends.size(); ++peer) {
+    sent[peer].sends = request.sends[peer], sent[peer].expects = request.expects[peer];
+  }
+  try {
+    received = control_->exchange(request.channel, sent);
+  } catch (const std::exception& error) {
+    return call.diagnose(error.what(), true);
+  }
+  const std::string mismatch = describe_mismatch(received, sent, control_->rank(), ranks_);
+  if (mismatch.empty()) return {};
+  const std::lock_guard one(diagnosing_);
+  return fail(c10::str(request.channel == kOverNccl ? "CUDA " : "", "collective #", call.number_,
+                       ": ", mismatch, " This was on ", group_name_, "."),
+              true);
+}
+
+void Watch::keep_time() {
+  c10::setThreadName("cgx_timer");
+  std::unique_lock lock(mutex_);
+  while (!changed_.wait_for(lock, kTick, [&] { return stopped_ || !failure_.empty(); })) {
+    for (Queue& queue : queues_) check_progress(queue, lock);
+  }
+}
+
+void Watch::check_progress(Queue& queue, std::unique_lock<std::mutex>& lock) {
+  if (!queue.comparing_since) return;
+  const Call& call = *queue.calls.front().first;
+  const auto waited = Clock::now() - *queue.comparing_since;
+  const Milliseconds own = call.request_.timeout,
+                     timeout = own > kNoTimeout ? own : timeout_.load();
+  const Milliseconds patience = std::min(kWarnAfter, timeout / 2);
+  queue.ticks_without_a_peer += control_->has_lost_a_peer();
+  const bool fails = waited >= timeout || queue.ticks_without_a_peer >= kTicksWithoutAPeer;
+  if (!fails && (waited < patience || std::exchange(queue.warned, call.number_) == call.number_)) {
+    return;
+  }
+  const std::string name = call.name();
+  lock.unlock();
+  if (fails) {
+    diagnose(name, "not all ranks called it within the timeout of " + in_seconds(timeout), true);
+  } else {
+    const std::lock_guard one(diagnosing_);
+    const std::string ranks = describe_ranks(control_->roll_call());
+    if (failure().empty()) {
+      TORCH_WARN("cgx: ", name_ranks({ranks_[control_->rank()]}), " has waited ",
+                 in_seconds(patience), " in ", name, ".", ranks);
+    }
+  }
+  lock.lock();
+}
+
+std::string Watch::describe_ranks(const std::vector<Control::Answer>& answers) const {
+  std::vector<std::string> texts;
+  for (const auto& [kind, status] : answers) {
+    texts.push_back(kind == Control::Answer::kGone     ? "killed, crashed, exited or left the group"
+                    : kind == Control::Answer::kSilent ? "stopped, frozen or cut off"
+                                                       : status);
+  }
+  return list_by_rank(texts, ranks_);
+}
+
+std::string Watch::diagnose(const std::string& call, const std::string& otherwise, bool fatal) {
+  const std::lock_guard one(diagnosing_);
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failure_.empty()) return failure_;
+    if (stopped_) return fatal ? otherwise : "";
+  }
+  const std::vector<Control::Answer> answers = control_->roll_call();
+  std::vector<int> gone, silent;
+  for (size_t peer = 0; peer < answers.size(); ++peer) {
+    if (answers[peer].kind == Control::Answer::kGone) gone.push_back(ranks_[peer]);
+    if (answers[peer].kind == Control::Answer::kSilent) silent.push_back(ranks_[peer]);
+  }
+  std::string cause;
+  if (!gone.empty()) cause = "lost the connection to " + name_ranks(gone);
+  if (!silent.empty())
+    cause += (gone.empty() ? "" : ", and ") + ("no answer from " + name_ranks(silent));
+  if (cause.empty() && !fatal) return failure();
+  return fail(c10::str(call, ", failed on ", name_ranks({ranks_[control_->rank()]}), ": ",
+                       cause.empty() ? otherwise : cause, ".", describe_ranks(answers),
+                       failure_elsewhere()),
+              true);
+}
+
+// The first failure stands. The peers hear of it before their connections close.
+std::string Watch::fail(const std::string& text, bool tell_peers) {
+  std::unique_lock lock(mutex_);
+  if (!failure_.empty()) return failure_;
+  failure_ = text;
+  const std::vector<std::function<void()>> actions = std::move(on_failure_);
+  const bool has_cuda_calls = queues_[kOverNccl].announced > 0;
+  lock.unlock();
+  // A CUDA call has no waiter to raise this, and may be the program's last.
+  if (has_cuda_calls) TORCH_WARN("cgx: ", text);
+  if (tell_peers) control_->announce_failure(text);
+  control_->interrupt();
+  for (const auto& action : actions) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      TORCH_WARN("cgx could not abort a transport: ", error.what());
+    }
+  }
+  return text;
+}
+
+void Watch::on_failure(std::function<void()> action) {
+  const std::lock_guard lock(mutex_);
+  on_failure_.push_back(std::move(action));
+}
+
+void Watch::abandon(const std::string& did) {
+  const std::lock_guard one(diagnosing_);
+  std::unique_lock lock(mutex_);
+  if (stopped_) return;
+  const std::string during = waiting_.empty() ? "" : " during " + waiting_.front()->name();
+  lock.unlock();
+  fail(name_ranks({ranks_[control_->rank()]}) + " " + did + during, true);
+}
+
+void Watch::settle(Milliseconds grace, const std::string& did) {
+  const auto ends_within = [&](Milliseconds time) {
+    const auto deadline = Clock::now() + time;
+    std::unique_lock lock(mutex_);
+    while (!waiting_.empty() && Clock::now() < deadline) changed_.wait_for(lock, Milliseconds(1));
+    return waiting_.empty();
+  };
+  if (ends_within(grace)) return;
+  abandon(did);
+  ends_within(grace);
+}
+
+void Watch::stop() {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(stopping_, true)) return;
+  lock.unlock();
+  for (Queue& queue : queues_) {
+    queue.changed.notify_one();
+    end(queue.thread);
+  }
+  lock.lock();
+  stopped_ = true;
+  changed_.notify_all();
+  lock.unlock();
+  end(timer_);
+  {
+    const std::lock_guard all(all_watches().mutex);
+    std::erase(all_watches().watches, this);
+  }
+  const std::lock_guard one(diagnosing_);
+  control_->close();
+}
+
+}  // namespace cgx

@@ -1,0 +1,123 @@
+// Turns a group's mismatched calls and missing ranks into errors that name them.
+//
+// Each collective is announced first, and a thread compares its signature with the peers'. A second
+// thread notices comparisons that take too long. Once anything fails, so do all later calls.
+#pragma once
+
+#include <deque>
+#include <future>
+#include <list>
+
+#include "watch/control.h"
+
+namespace cgx {
+
+class Watch {
+ public:
+  using Milliseconds = std::chrono::milliseconds;
+  // Ranks keep one order of calls within each, as on stock gloo and stock NCCL.
+  enum Channel { kOverGloo, kOverNccl, kChannels };
+
+  struct Request {
+    Channel channel;
+    Signature signature;
+    Milliseconds timeout = kNoTimeout;  // if not the group's
+    // For all_to_all, by peer.
+    std::vector<int64_t> sends = {}, expects = {};
+  };
+
+  // This rank counts as waiting in a call for as long as it exists.
+  class Call {
+   public:
+    ~Call();
+    const std::shared_ptr<Watch>& watch() const { return watch_; }
+    // Throws unless all ranks have made this same call.
+    void await_peers() const { verdict_.get(); }
+    // The group's failure, given that this call's transfer has failed with `error`. Unless `fatal`,
+    // it is empty if no rank is missing, and the group goes on. It may take a second.
+    std::string diagnose(const std::string& error, bool fatal) const;
+
+   private:
+    friend Watch;
+    Call(std::shared_ptr<Watch> watch, Request request);
+    std::string name() const;
+
+    const std::shared_ptr<Watch> watch_;
+    const Request request_;
+    uint64_t number_ = 0;
+    std::optional<std::list<const Call*>::iterator> entry_;
+    std::promise<void> promise_;
+    const std::shared_future<void> verdict_ = promise_.get_future();
+  };
+  // Runs on the comparing thread, in the order of the calls, once await_peers() no longer blocks.
+  using Continuation = std::function<void(const std::shared_ptr<Call>&)>;
+
+  // `ranks` gives the numbers by which messages call the group's ranks. The watch stops when the
+  // last copy of the result is gone.
+  static std::shared_ptr<Watch> make(c10::intrusive_ptr<c10d::Backend> gloo, std::string group_name,
+                                     std::vector<int> ranks, Milliseconds timeout);
+
+  // Does not wait for peers. Throws if the group has failed, and returns null once stopped.
+  std::shared_ptr<Call> announce(Request request, Continuation then = nullptr);
+  void throw_if_failed();
+
+  // `action` must end the waits of a transport that carries the group's data.
+  void on_failure(std::function<void()> action);
+  // Fails the group on all ranks, because of what this rank `did`.
+  void abandon(const std::string& did);
+  void set_timeout(Milliseconds timeout) { timeout_ = timeout; }
+
+  // Abandons the group unless its calls end in time.
+  void settle(Milliseconds grace, const std::string& did);
+  // Waits for the announced calls' verdicts. Call it without the GIL.
+  void stop();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  struct Queue {
+    std::deque<std::pair<std::shared_ptr<Call>, Continuation>>
+        calls;  // the first is being compared
+    std::optional<Clock::time_point> comparing_since;
+    uint64_t announced = 0, warned = 0;
+    int ticks_without_a_peer = 0;
+    std::condition_variable changed;
+    std::thread thread;
+  };
+
+  Watch(std::string group_name, std::vector<int> ranks, Milliseconds timeout);
+  static std::string status_of_process();
+  static std::string failure_elsewhere();
+
+  void compare_calls(Queue& queue);
+  std::string compare(const Call& call);
+  void keep_time();
+  void check_progress(Queue& queue, std::unique_lock<std::mutex>& lock);
+  std::string diagnose(const std::string& call, const std::string& otherwise, bool fatal);
+  std::string describe_ranks(const std::vector<Control::Answer>& answers) const;
+  std::string fail(const std::string& text, bool tell_peers);
+  std::string failure();
+
+  // Not enable_shared_from_this, through which pybind11 would hold this in place of make()'s
+  // result.
+  std::weak_ptr<Watch> self_;
+  const std::string group_name_;
+  const std::vector<int> ranks_;
+  std::atomic<Milliseconds> timeout_;
+  std::optional<Control> control_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Queue queues_[kChannels];
+  std::list<const Call*> waiting_;
+  std::vector<std::function<void()>> on_failure_;
+  std::string failure_;
+  bool stopping_ = false, stopped_ = false;
+  std::thread timer_;
+
+  // Held while diagnosing or abandoning, so that the control is not closed meanwhile.
+  std::mutex diagnosing_;
+};
+
+std::exception_ptr backend_error(const std::string& message);
+
+}  // namespace cgx

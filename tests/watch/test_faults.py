@@ -1,0 +1,129 @@
+"""Killed, stopped and mistaken ranks, on every path. benchmarks/faults.py has the times."""
+
+import os
+import random
+import re
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import cgx_py
+from benchmarks import sockets
+from tests.ranks import run_ranks
+from tests.watch.paths import PATHS
+
+BITS = {"CGX_COMPRESSION_QUANTIZATION_BITS": "4"}
+
+
+def strike(fault, mark, after_bytes):
+    """Signals this process once it has sent so many more bytes."""
+    start = sockets.bytes_written()
+    while sockets.bytes_written() - start < after_bytes:
+        time.sleep(0)
+    mark.touch()
+    os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+
+
+def suffer(rank, world, path, fault, moment, victim, folder):
+    call = PATHS[path][0]()
+    for _ in range(3):  # connects, and rebuilds DDP's buckets
+        before = sockets.bytes_written()
+        call(False)
+    size = sockets.bytes_written() - before
+    dist.barrier()
+    if fault == "stop":
+        for group in dist.distributed_c10d._world.pg_map:
+            group.set_timeout(timedelta(seconds=2))
+    if rank == victim and fault != "mismatch":
+        striking = threading.Thread(target=strike, args=(fault, folder / "struck", moment * size))
+        striking.start()
+        if moment == 0:
+            striking.join()
+    with pytest.raises(RuntimeError) as first:
+        for step in range(200):
+            call(fault == "mismatch" and rank == victim and step == round(moment))
+    assert fault == "mismatch" or (folder / "struck").exists()
+    group = cgx_py.side_group() if path == "side_group" else None
+    with pytest.raises(dist.DistBackendError, match="cannot be used any more"):
+        cgx_py.all_reduce(torch.ones(99), group=group)
+
+    dist.destroy_process_group()
+    survivors = [peer for peer in range(world) if fault == "mismatch" or peer != victim]
+    place = {"rank": survivors.index(rank), "world_size": len(survivors)}
+    dist.init_process_group("cgx", f"file://{folder}/again", **place)
+    cgx_py.all_reduce(tensor := torch.ones(99), op=dist.ReduceOp.SUM)
+    assert (tensor == len(survivors)).all()
+    return str(first.value)
+
+
+def matrix():
+    """`moment` is how many calls' worth of bytes the victim sends first."""
+    choose = random.Random(0)
+    for path in PATHS:
+        during = [round(choose.uniform(low, low + 0.4), 2) for low in (0.05, 1.5)]
+        stop = choose.choice([0, *during])
+        faults = [
+            ("kill", 0),
+            ("kill", choose.choice(during)),
+            ("stop", stop),
+            ("mismatch", during[1]),
+        ]
+        for fault, moment in faults:
+            world = choose.choice([2, 3, 4])
+            yield path, fault, moment, world, choose.randrange(world)
+
+
+@pytest.mark.parametrize(("path", "fault", "moment", "world", "victim"), list(matrix()))
+def test_every_survivor_names_the_rank_and_the_call(path, fault, moment, world, victim, tmp_path):
+    _, backend, call = PATHS[path]
+    options = {"backend": backend, "env": BITS, "victim": None if fault == "mismatch" else victim}
+    # Only a stopped rank is left to the group's timeout, which is longer than the test's.
+    arguments = path, fault, moment, victim, tmp_path
+    for message in run_ranks(suffer, world, *arguments, timeout=50, group_timeout=100, **options):
+        assert re.search(r"collective #\d+", message) and re.search(call, message), message
+        expected = {
+            "kill": f"lost the connection to rank {victim}.",
+            "stop": f"no answer from rank {victim}.",
+            "mismatch": f"rank {victim} ",
+        }
+        assert expected[fault] in message, message
+        assert ("Likely causes" in message) == (fault == "mismatch"), message
+
+
+def killed_behind_a_slow_rank(rank, world, folder):
+    dist.barrier()
+    if rank == 2:
+        dist.recv(torch.zeros(1), 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    while rank == 1 and not (folder / "raised").exists():
+        time.sleep(0.05)
+    with pytest.raises(dist.DistBackendError, match="lost the connection to rank 2") as error:
+        work = dist.all_reduce(torch.ones(5), async_op=True)
+        dist.send(torch.zeros(1), 2)
+        work.wait()
+    assert "rank 1: running, or waiting in a call that CGX does not check" in str(error.value)
+    (folder / "raised").touch()
+
+
+def test_a_death_is_noticed_while_waiting_for_another_rank(tmp_path):
+    run_ranks(killed_behind_a_slow_rank, 3, tmp_path, victim=2, timeout=30)
+
+
+def leaves_when_done(rank, world):
+    pair = dist.new_group([0, 1])
+    dist.all_reduce(tensor := torch.ones(5))
+    if rank == 2:
+        os._exit(0)
+    time.sleep(1.5)
+    dist.all_reduce(tensor, group=pair)
+    dist.send(tensor, 1) if rank == 0 else dist.recv(tensor, 0)
+    assert (tensor == 6).all()
+
+
+def test_a_rank_that_is_no_longer_needed_may_leave():
+    run_ranks(leaves_when_done, 3, victim=2)
