@@ -28,7 +28,7 @@ def _tool(name: str) -> str:
     sys.exit(f"--link needs {name}: install iproute2 and util-linux")
 
 
-def _run(command: str, host: int | None = None) -> None:
+def run_tool(command: str, host: int | None = None) -> None:
     name, *arguments = command.split()
     enter = [] if host is None else [_tool("nsenter"), f"--net=/proc/{host}/ns/net"]
     subprocess.run([*enter, _tool(name), *arguments], check=True)
@@ -37,7 +37,7 @@ def _run(command: str, host: int | None = None) -> None:
 def become_switch() -> None:
     """Runs this program again in a network namespace of its own, and returns only there."""
     if os.environ.pop(_INSIDE, None) not in (None, os.readlink("/proc/self/ns/net")):
-        _run("ip link add switch up type bridge")
+        run_tool("ip link add switch up type bridge")
         return
     unshare = [_tool("unshare"), "--map-root-user", "--net"]
     probe = subprocess.run([*unshare, "true"], capture_output=True, text=True)
@@ -68,13 +68,13 @@ def start_host(
     speed = bits_per_second(rate)
     shaping = f"root tbf rate {speed:.0f}bit burst {max(speed / 8000, 16384):.0f} latency 100ms"
     try:
-        _run(f"ip link add port{index} type veth peer name eth0 netns {host.pid}")
-        _run(f"ip link set port{index} master switch up")
-        _run(f"tc qdisc add dev port{index} {shaping}")
-        _run(f"ip address add 10.0.{index // 250}.{index % 250 + 1}/16 dev eth0", host.pid)
-        _run("ip link set lo up", host.pid)
-        _run("ip link set eth0 up", host.pid)
-        _run(f"tc qdisc add dev eth0 {shaping}", host.pid)
+        run_tool(f"ip link add port{index} type veth peer name eth0 netns {host.pid}")
+        run_tool(f"ip link set port{index} master switch up")
+        run_tool(f"tc qdisc add dev port{index} {shaping}")
+        run_tool(f"ip address add 10.0.{index // 250}.{index % 250 + 1}/16 dev eth0", host.pid)
+        run_tool("ip link set lo up", host.pid)
+        run_tool("ip link set eth0 up", host.pid)
+        run_tool(f"tc qdisc add dev eth0 {shaping}", host.pid)
     except BaseException:
         host.kill()
         raise

@@ -66,6 +66,7 @@ WorkPtr Backend::issued(const Base& backend, WorkPtr work) {
 WorkPtr Backend::checked(const Base& backend, const Named& call, c10::Device device,
                          std::chrono::milliseconds timeout, Tensors outputs, Launch launch) {
   if (!watch_) return issued(backend, launch());
+  ++checked_calls_;
   const bool on_gloo = &backend == gloo_.backend.get();
   Watch::Request request{on_gloo ? Watch::kOverGloo : Watch::kOverNccl, signature_of(call), timeout,
                          call.sends, call.expects};
@@ -307,6 +308,8 @@ WorkPtr Backend::barrier_over_gloo(const c10d::BarrierOptions& opts) {
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) {
+  // gloo numbers its calls as they arrive, so this one must not overtake those that are held back.
+  if (watch_) watch_->await_continuations(Watch::kOverGloo, opts.timeout);
   gloo_.backend->monitoredBarrier(opts, wait_all_ranks);
 }
 
@@ -342,6 +345,7 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 }
 
 uint64_t Backend::getSequenceNumberForGroup() {
+  if (watch_) return checked_calls_;  // gloo's own count lags by the calls that are held back
   uint64_t calls = 0;
   for (const Route* each : routes()) calls += each->backend->getSequenceNumberForGroup();
   return calls;

@@ -87,8 +87,9 @@ c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Watch>& 
       const at::ThreadLocalStateGuard as_the_caller(caller);
       const c10::OptionalStreamGuard on_stream(passing.stream);
       launched = launch();
-    } catch (const std::exception&) {
-      return passing.host_work().fail(std::current_exception());  // a bad argument
+    } catch (const std::exception& error) {
+      call->report_refusal(error.what());
+      return passing.host_work().fail(std::current_exception());
     }
     follow(std::move(passing), std::move(launched));
   };

@@ -87,8 +87,7 @@ c10::intrusive_ptr<c10d::Work> ProgressQueue::submit(at::Tensor result,
   TORCH_CHECK_WITH(DistBackendError, !state_->stopping, kDestroyed);
   TORCH_CHECK(state_->thread.get_id() != std::this_thread::get_id(),
               "cgx: a compressed all_reduce was started from the future callback of another, where "
-              "it would hang or get out of order with the peers. Start it from your own thread, or "
-              "inside cgx_py.exact()");
+              "it would hang or get out of order with the peers. Start it from your own thread");
   if (!state_->running) {
     state_->thread = std::thread([state = state_] { state->serve(); });
     state_->running = true;

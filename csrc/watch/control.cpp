@@ -123,7 +123,7 @@ void Control::send(int peer, Kind kind, const std::string& text) {
 }
 
 std::vector<Control::Answer> Control::roll_call() {
-  const std::string own_status = listener_.status();
+  const Status own_status = listener_.status();
   std::unique_lock lock(mutex_);
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_ && !std::exchange(peers_[peer].owes_answer, true)) send(peer, kQuestion, "");
@@ -154,10 +154,15 @@ void Control::announce_failure(const std::string& text) {
 }
 
 void Control::handle(int peer, Kind kind, const std::string& text) {
-  const std::string status = kind == kQuestion ? listener_.status() : "";
+  const Status status = kind == kQuestion ? listener_.status() : Status();
   std::unique_lock lock(mutex_);
-  if (kind == kQuestion) send(peer, kAnswer, status);
-  if (kind == kAnswer) peers_[peer].status = text, peers_[peer].owes_answer = false;
+  if (kind == kQuestion)
+    send(peer, kAnswer, std::to_string(status.last_refused) + ' ' + status.text);
+  if (kind == kAnswer) {
+    peers_[peer].status = {std::strtoull(text.c_str(), nullptr, 10),
+                           text.substr(text.find(' ') + 1)};
+    peers_[peer].owes_answer = false;
+  }
   if (kind == kFailure) send(peer, kReceipt, "");
   if (kind == kReceipt) peers_[peer].owes_receipt = false;
   answered_.notify_all();

@@ -15,15 +15,20 @@ namespace cgx {
 
 class Control {
  public:
+  struct Status {
+    uint64_t last_refused = 0;  // see Watch::Call::report_refusal
+    std::string text;
+  };
+
   // These run on a thread that answers peers whatever the rest of the process is doing.
   struct Listener {
-    std::function<std::string()> status;
+    std::function<Status()> status;
     std::function<void(const std::string&)> on_failure;
   };
 
   struct Answer {
     enum { kGiven, kSilent, kGone } kind;
-    std::string status;
+    Status status;
   };
 
   Control(c10::intrusive_ptr<c10d::Backend> gloo, Listener listener);
@@ -57,7 +62,7 @@ class Control {
     WorkPtr sent[kKinds];
     WorkPtr never_sent;  // a receive, which fails when the connection closes
     bool owes_answer = false, owes_receipt = false, gone = false;
-    std::string status;
+    Status status;
   };
 
   void listen();

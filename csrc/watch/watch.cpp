@@ -7,6 +7,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kTick(200);
 constexpr std::chrono::milliseconds kWarnAfter(30'000);
+constexpr std::chrono::milliseconds kTimeToRefuse(1000);
 // A peer that has finished a call may leave before this rank has heard from all the others.
 constexpr int kTicksWithoutAPeer = 4;
 
@@ -55,6 +56,24 @@ std::string Watch::Call::diagnose(const std::string& error, bool fatal) const {
   return watch_->diagnose(name(), error, fatal);
 }
 
+void Watch::Call::report_refusal(const std::string& error) const {
+  Watch& watch = *watch_;
+  watch.last_refused_ = number_;
+  const auto refused_too = [&](const Control::Answer& answer) {
+    return answer.kind == Control::Answer::kGiven && answer.status.last_refused == number_;
+  };
+  const std::lock_guard one(watch.diagnosing_);
+  const auto deadline = Clock::now() + kTimeToRefuse;
+  do {
+    if (watch.holds_within(Milliseconds(5), [&] { return watch.stopped_; })) return;
+    if (std::ranges::all_of(watch.control_->roll_call(), refused_too)) return;
+  } while (Clock::now() < deadline && watch.failure().empty());
+  watch.fail(c10::str(name(), ", had a bad argument on ",
+                      name_ranks({watch.ranks_[watch.control_->rank()]}), ": ",
+                      error.substr(0, error.find('\n'))),
+             true);
+}
+
 Watch::Watch(std::string group_name, std::vector<int> ranks, Milliseconds timeout)
     : group_name_(std::move(group_name)), ranks_(std::move(ranks)), timeout_(timeout) {}
 
@@ -63,10 +82,13 @@ std::shared_ptr<Watch> Watch::make(c10::intrusive_ptr<c10d::Backend> gloo, std::
   TORCH_CHECK_VALUE(std::ssize(ranks) == gloo->getSize(), "expected a number for each rank");
   const std::shared_ptr<Watch> watch(new Watch(std::move(group_name), std::move(ranks), timeout));
   watch->self_ = watch;
+  const auto status = [self = watch.get()] {
+    return Control::Status{self->last_refused_, status_of_process()};
+  };
   const auto on_failure = [self = watch.get()](const std::string& text) {
     self->fail(text, false);
   };
-  watch->control_.emplace(std::move(gloo), Control::Listener{status_of_process, on_failure});
+  watch->control_.emplace(std::move(gloo), Control::Listener{status, on_failure});
   watch->timer_ = std::thread([watch] { watch->keep_time(); });
   const std::lock_guard lock(all_watches().mutex);
   all_watches().watches.push_back(watch.get());
@@ -147,6 +169,7 @@ void Watch::compare_calls(Queue& queue) {
     if (then) then(call);
     then = nullptr, call = nullptr;  // releasing a tensor can take the GIL, so never under the lock
     lock.lock();
+    ++queue.continued;
   }
 }
 
@@ -214,7 +237,7 @@ std::string Watch::describe_ranks(const std::vector<Control::Answer>& answers) c
   for (const auto& [kind, status] : answers) {
     texts.push_back(kind == Control::Answer::kGone     ? "killed, crashed, exited or left the group"
                     : kind == Control::Answer::kSilent ? "stopped, frozen or cut off"
-                                                       : status);
+                                                       : status.text);
   }
   return list_by_rank(texts, ranks_);
 }
@@ -279,16 +302,26 @@ void Watch::abandon(const std::string& did) {
   fail(name_ranks({ranks_[control_->rank()]}) + " " + did + during, true);
 }
 
+// It polls, so that the common path needs to notify nobody.
+template <class Condition>
+bool Watch::holds_within(Milliseconds time, Condition condition) {
+  const auto deadline = Clock::now() + time;
+  std::unique_lock lock(mutex_);
+  while (!condition() && Clock::now() < deadline) changed_.wait_for(lock, Milliseconds(1));
+  return condition();
+}
+
+void Watch::await_continuations(Channel channel, Milliseconds timeout) {
+  const Queue& queue = queues_[channel];
+  holds_within(timeout > kNoTimeout ? timeout : timeout_.load(),
+               [&] { return queue.continued == queue.announced; });
+}
+
 void Watch::settle(Milliseconds grace, const std::string& did) {
-  const auto ends_within = [&](Milliseconds time) {
-    const auto deadline = Clock::now() + time;
-    std::unique_lock lock(mutex_);
-    while (!waiting_.empty() && Clock::now() < deadline) changed_.wait_for(lock, Milliseconds(1));
-    return waiting_.empty();
-  };
-  if (ends_within(grace)) return;
+  const auto is_idle = [&] { return waiting_.empty(); };
+  if (holds_within(grace, is_idle)) return;
   abandon(did);
-  ends_within(grace);
+  holds_within(grace, is_idle);
 }
 
 void Watch::stop() {

@@ -36,6 +36,9 @@ class Watch {
     // The group's failure, given that this call's transfer has failed with `error`. Unless `fatal`,
     // it is empty if no rank is missing, and the group goes on. It may take a second.
     std::string diagnose(const std::string& error, bool fatal) const;
+    // For a call that the stock backend refused after all ranks had agreed on it. Unless the peers'
+    // did so too, they are in a transfer that this rank will never join, and the group fails.
+    void report_refusal(const std::string& error) const;
 
    private:
     friend Watch;
@@ -60,6 +63,8 @@ class Watch {
   // Does not wait for peers. Throws if the group has failed, and returns null once stopped.
   std::shared_ptr<Call> announce(Request request, Continuation then = nullptr);
   void throw_if_failed();
+  // Waits, at most so long, until the continuations of all announced calls have run.
+  void await_continuations(Channel channel, Milliseconds timeout);
 
   // `action` must end the waits of a transport that carries the group's data.
   void on_failure(std::function<void()> action);
@@ -78,7 +83,7 @@ class Watch {
     std::deque<std::pair<std::shared_ptr<Call>, Continuation>>
         calls;  // the first is being compared
     std::optional<Clock::time_point> comparing_since;
-    uint64_t announced = 0, warned = 0;
+    uint64_t announced = 0, continued = 0, warned = 0;
     int ticks_without_a_peer = 0;
     std::condition_variable changed;
     std::thread thread;
@@ -96,6 +101,8 @@ class Watch {
   std::string describe_ranks(const std::vector<Control::Answer>& answers) const;
   std::string fail(const std::string& text, bool tell_peers);
   std::string failure();
+  template <class Condition>
+  bool holds_within(Milliseconds time, Condition condition);
 
   // Not enable_shared_from_this, through which pybind11 would hold this in place of make()'s
   // result.
@@ -111,6 +118,7 @@ class Watch {
   std::list<const Call*> waiting_;
   std::vector<std::function<void()>> on_failure_;
   std::string failure_;
+  std::atomic<uint64_t> last_refused_ = 0;
   bool stopping_ = false, stopped_ = false;
   std::thread timer_;
 

@@ -33,3 +33,6 @@ if(CGX_TORCH_DIR)
   cgx_add_torch_module(fake_device fake_device/module.cpp)
   set_target_properties(fake_device PROPERTIES CXX_VISIBILITY_PRESET hidden)
 endif()
+
+add_executable(fuzz fuzz.cpp)
+target_link_libraries(fuzz PRIVATE cgx_core)

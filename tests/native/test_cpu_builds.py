@@ -17,9 +17,11 @@ def local_kernels():
 
 
 def test_under_sanitizers(tmp_path):
-    build(tmp_path, "run_cases", CMAKE_CXX_FLAGS=SANITIZE, CMAKE_CXX_FLAGS_RELEASE="-O1")
+    build(tmp_path, "run_cases", "fuzz", CMAKE_CXX_FLAGS=SANITIZE, CMAKE_CXX_FLAGS_RELEASE="-O1")
     for name in local_kernels():
         check_cases([tmp_path / "run_cases", name])
+    accepted = int(run_command(tmp_path / "fuzz", 0, 10_000).stdout.split()[0])
+    assert 1000 < accepted < 90_000
 
 
 def test_with_clang(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from datetime import timedelta
 
 import pytest
@@ -182,8 +183,37 @@ def harmless(rank, world):
     for _ in range(300):  # as torch's PowerSGD hook does
         future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
         assert future.then(again).wait() == world**2
-    dist.monitored_barrier(cgx_py.side_group())
+    side = cgx_py.side_group()
+    time.sleep(0.2 * rank)
+    held_back = dist.all_reduce(torch.ones(3), group=side, async_op=True)
+    dist.monitored_barrier(side)
+    held_back.wait()
 
 
 def test_refusals_and_calls_from_callbacks_leave_the_group_usable():
     run_ranks(harmless, 2)
+
+
+def refused_on_one_rank(rank, world):
+    outputs = list(torch.zeros(world, 400))
+    first = dist.all_gather(outputs, torch.ones(400 + rank), async_op=True)
+    second = dist.all_gather([each[:4] for each in outputs], torch.ones(4), async_op=True)
+    with pytest.raises((RuntimeError, ValueError), match="invalid tensor size"):
+        first.wait()
+    with pytest.raises(dist.DistBackendError, match=r"#1 .* had a bad argument on rank 1: .*size"):
+        second.wait()
+
+
+def test_a_call_that_gloo_refuses_on_one_rank_fails_on_all():
+    run_ranks(refused_on_one_rank, 2, timeout=30)
+
+
+def asynchronous(rank, world):
+    tensors = [torch.ones(3) for _ in range(50)]
+    for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        work.wait()
+    assert (torch.stack(tensors) == world).all()
+
+
+def test_torchs_own_debug_checks_agree():
+    run_ranks(asynchronous, 2, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
