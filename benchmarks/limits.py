@@ -69,7 +69,7 @@ def values(group: dist.ProcessGroup, bits: int, scale: float) -> Rows:
 
     for count in (round(each * scale) for each in (25 << 19, 250 << 19, 2**31 + 10_000)):
         tensor = torch.ones(count, dtype=torch.bfloat16)
-        tensor[-5000:] = 2  # in buckets of its own, or at their ends, so the sum is exact
+        tensor[-5000:] = 2  # maxmin keeps a bucket's extremes, so the sum is exact
         yield count, lambda tensor=tensor: reduce(tensor)  # type: ignore[misc]
         parts = tensor[:-5000], tensor[-5000:]
         found = [[each.item() / group.size() for each in part.aminmax()] for part in parts]

@@ -1,8 +1,10 @@
 """Opens the connections that CGX needs beside a group's own. Collective."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +29,25 @@ def coding_threads(world: int) -> int:
     cores = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     return max(1, min(min(allowed, cores // ranks_on_host) // 2, _MOST_THREADS))
+
+
+@contextlib.contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """Threads started inside inherit SCHED_BATCH: an equal share, but no preempting on wake-up.
+
+    gloo's socket thread spins while a sender holds a connection's lock. If it has just preempted
+    that sender, it spins for a whole time slice, which costs milliseconds where cores are few.
+    """
+    changed = False
+    with contextlib.suppress(OSError):  # some sandboxes forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +90,10 @@ class Connection:
     def gloo(self, purpose: str, timeout: timedelta | None = None) -> dist.ProcessGroupGloo:
         """Each purpose has connections of its own, so that their messages never meet."""
         members, store = self._members, dist.PrefixStore(purpose, self.store)
-        return dist.ProcessGroupGloo(store, members.rank, members.size, timeout or members.timeout)
+        with _threads_that_do_not_preempt():
+            return dist.ProcessGroupGloo(
+                store, members.rank, members.size, timeout or members.timeout
+            )
 
     def engine_over_gloo(self) -> _C.Engine:
         rank, size = self._members.rank, self._members.size

@@ -92,6 +92,14 @@ def test_ddp_benchmark_under_torchrun(tmp_path):
     )
 
 
+def test_checks_and_limits_benchmarks(tmp_path):
+    python("benchmarks/checks.py", "--sizes", "1M", "-n", 2, "--json", tmp_path / "checks")
+    assert [row["method"] for row in rows_of(tmp_path / "checks")] == ["exact", "hadamard 4"]
+    python("benchmarks/limits.py", "--scale", 0.004, "--json", tmp_path / "limits")
+    rows = rows_of(tmp_path / "limits")
+    assert len(rows) == 13 and len({row["descriptors"] for row in rows}) == 1
+
+
 def test_link_rates():
     assert [links.bits_per_second(rate) for rate in ("1gbit", "2.5 Gbit/s", "100Mbit")] == [
         1e9,
