@@ -1,8 +1,11 @@
 """The product's path for GPUs, on a simulated device whose streams run as late as they can."""
 
+import os
 import sys
+import time
 import types
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -254,3 +257,34 @@ def subgroups(fake, rank, world):
 
 def test_subgroups_with_a_device_id(run):
     assert run(subgroups, world=4, bound=True) == [[["connect"]] * 3] * 3 + [[["connect"]] * 2]
+
+
+def other_seeds(fake, rank, world):
+    group, tensor = dist.new_group(), upload(torch.ones(LENGTH))
+    cgx_py.all_reduce(tensor, group=group)
+    operations = fake.operations_run()
+    cgx_py.all_reduce(tensor, group=group, seed=rank)
+    assert fake.operations_run() == operations, "the host waited"
+    fake.synchronize()
+    time.sleep(1)
+    with pytest.raises(dist.DistBackendError, match=r"CUDA collective #2: .*seed 0.*seed 1"):
+        cgx_py.all_reduce(tensor, group=group)
+
+
+@pytest.mark.parametrize("backend", ["cgx", "cpu:gloo,fake:fakenccl"])
+def test_a_mismatch_is_raised_by_the_next_call(run, backend):
+    run(other_seeds, backend=backend)
+
+
+def without_gloo(fake, rank, world):
+    tensor = upload(torch.ones(LENGTH))
+    with (
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="missing"),
+        pytest.warns(UserWarning, match="cannot compare.*set GLOO_SOCKET_IFNAME"),
+    ):
+        cgx_py.all_reduce(tensor, op=SUM)
+    assert (tensor.cpu() == world).all()
+
+
+def test_a_stock_nccl_group_goes_on_unchecked_where_gloo_cannot_connect(run):
+    run(without_gloo, backend="cpu:gloo,fake:fakenccl")
