@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cgx_py import _C, _backend, _cuda
+from cgx_py import _backend, _cuda
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 
@@ -27,8 +27,8 @@ def test_nccl_gets_the_options_that_it_declares_and_the_users_stay_unchanged(mon
     monkeypatch.setattr(dist, "ProcessGroupNCCL", construct)
     monkeypatch.setattr(_backend, "can_use_nccl", lambda: True)
     given = real.Options(is_high_priority_stream=True)
-    group = _backend._Group("name", 0, 2, [3, 5], timedelta(seconds=7))
-    _backend._make_nccl(dist.HashStore(), group, given, _C.Settings(_C.Use.backend, {}))
+    group = _backend.Members("name", 0, 2, [3, 5], timedelta(seconds=7))
+    _backend._make_nccl(dist.HashStore(), group, given)
     [options] = calls
     assert (options.group_name, options.global_ranks_in_group) == ("name", [3, 5])
     assert options._timeout == group.timeout != given._timeout

@@ -8,7 +8,7 @@ import pytest
 from cgx_py import _loader
 from tests.ranks import run_command
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sanitized
 
 CHOSEN = (
     "every_kind or refus or slow_rank or (survivor and (hook- or scatter)) or (ctrl_c and one_)"

@@ -85,6 +85,12 @@ def upload(tensor):
     return tensor.to("fake", non_blocking=True)
 
 
+def last_bucket(buffer, parameters):
+    return types.SimpleNamespace(
+        buffer=lambda: buffer, parameters=lambda: parameters, is_last=lambda: True
+    )
+
+
 def on_the_cpu(values, **options):
     """What a new group's first call gives for a CPU tensor."""
     result = values.clone()
@@ -155,7 +161,7 @@ def test_without_any_one_event_wait_the_result_is_wrong(run, backend, wait_by, l
 
 def waits_for_the_caller(fake, rank, world):
     buffer = upload(torch.ones(LENGTH))
-    bucket = types.SimpleNamespace(buffer=lambda: buffer, parameters=lambda: [buffer])
+    bucket = last_bucket(buffer, [buffer])
     fake.lose_wait("side waits for caller")
     cgx_py.cgx_hook(cgx_py.CGXState(), bucket).wait()
     return fake.waits_lost()
@@ -192,8 +198,7 @@ def hook_in_steady_state(fake, rank, world):
     states = [cgx_py.CGXState(), cgx_py.CGXState(dist.new_group(backend="gloo"))]
 
     def step(state, buffer):
-        answers = {"buffer": buffer, "parameters": parameters, "is_last": True}
-        bucket = types.SimpleNamespace(**{name: lambda x=x: x for name, x in answers.items()})
+        bucket = last_bucket(buffer, parameters)
         return cgx_py.cgx_hook(state, bucket).wait()
 
     for number in range(3):
