@@ -71,8 +71,8 @@ WorkPtr Backend::checked(const Base& backend, const Named& call, c10::Device dev
   Watch::Request request{on_gloo ? Watch::kOverGloo : Watch::kOverNccl, signature_of(call), timeout,
                          call.sends, call.expects};
   if (on_gloo) {
-    return issued(backend, launch_when_agreed(watch_, std::move(request), call.type, device,
-                                              std::move(outputs), std::move(launch)));
+    return issued(backend, launch_when_agreed(watch_, gloo_.backend, std::move(request), call.type,
+                                              device, std::move(outputs), std::move(launch)));
   }
   watch_->announce(std::move(request));  // the host must not wait, so a mismatch aborts NCCL later
   return launch();

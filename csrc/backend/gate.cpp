@@ -68,13 +68,15 @@ void follow(Passage passage, c10::intrusive_ptr<c10d::Work> launched) {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Watch>& watch,
+                                                  const c10::intrusive_ptr<c10d::Backend>& gloo,
                                                   Watch::Request request, c10d::OpType type,
                                                   c10::Device device,
                                                   std::vector<at::Tensor> outputs, Launch launch) {
   Passage passage{
       nullptr, c10::make_intrusive<HostWork>(type, device, watch), std::move(outputs), {}};
   if (!device.is_cpu()) passage.stream = current_stream(device);
-  const auto then = [passage, launch, caller = at::ThreadLocalState()](const auto& call) {
+  const auto then = [passage, launch, weak = c10::weak_intrusive_ptr<c10d::Backend>(gloo),
+                     caller = at::ThreadLocalState()](const auto& call) {
     Passage passing = passage;
     passing.call = call;
     try {
@@ -91,6 +93,11 @@ c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Watch>& 
       call->report_refusal(error.what());
       return passing.host_work().fail(std::current_exception());
     }
+    call->if_stuck([work = passing.work, weak](const std::string& failure) {
+      // Never freed: its destructor would wait for the stuck thread, until the group's timeout.
+      static_cast<void>(weak.lock().release());
+      static_cast<HostWork&>(*work).fail(backend_error("cgx: " + failure));
+    });
     follow(std::move(passing), std::move(launched));
   };
   return watch->announce(std::move(request), then) ? passage.work : launch();

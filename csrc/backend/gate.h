@@ -11,6 +11,7 @@ using Launch = std::function<c10::intrusive_ptr<c10d::Work>()>;
 // Does not wait for peers. `launch` runs later, on another thread, for tensors on `device`. The
 // work's result is `outputs`, unless the launched work has its own.
 c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Watch>& watch,
+                                                  const c10::intrusive_ptr<c10d::Backend>& gloo,
                                                   Watch::Request request, c10d::OpType type,
                                                   c10::Device device,
                                                   std::vector<at::Tensor> outputs, Launch launch);

@@ -100,7 +100,12 @@ class HostLane final : public Lane {
         contexts_(std::move(loader)),
         queue_(gloo->getRank(), [worker] { worker->transport.close(); }) {}
 
-  std::function<void()> breaker() const override { return breaker_; }
+  std::function<void()> breaker() const override {
+    return [sever = breaker_, weak = std::weak_ptr(worker_)] {
+      sever();
+      if (const auto worker = weak.lock()) worker->transport.interrupt();
+    };
+  }
   Watch::Channel channel() const override { return Watch::kOverGloo; }
 
   // Smaller messages cost too many system calls at 10 Gbit/s. And gloo sends only once it hears

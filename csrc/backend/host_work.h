@@ -14,13 +14,15 @@ class HostWork final : public c10d::Work {
   HostWork(c10d::OpType type, c10::Device device, const std::shared_ptr<Watch>& watch)
       : Work(-1, type), device_(device), watch_(watch), future_(make_tensors_future(device)) {}
 
-  // `value` is a list of tensors, or None for a barrier.
+  // `value` is a list of tensors, or None for a barrier. Only the first of these two counts.
   void complete(c10::IValue value) {
+    if (ended_.exchange(true)) return;
     future_->markCompleted(std::move(value));
     finish();
   }
 
   void fail(const std::exception_ptr& error) {
+    if (ended_.exchange(true)) return;
     future_->setError(error);
     finish(error);
   }
@@ -76,6 +78,7 @@ class HostWork final : public c10d::Work {
   const c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::mutex giving_future_;
   bool gave_future_ = false;
+  std::atomic<bool> ended_ = false;
 };
 
 }  // namespace cgx

@@ -52,8 +52,6 @@ struct Job {
 };
 
 constexpr const char* kDestroyed = "cgx: this process group was destroyed; make a new one";
-constexpr const char* kUnusable =
-    "cgx: this group cannot be used any more; destroy it and make a new one. Earlier, ";
 
 // A future of a list of tensors. On a device, waiting for it and its callbacks order streams.
 inline c10::intrusive_ptr<c10::ivalue::Future> make_tensors_future(c10::Device device) {

@@ -12,6 +12,8 @@
 namespace cgx {
 
 struct ProgressQueue::State {
+  static constexpr std::string_view kPrefix = "cgx: ";
+
   struct Task {
     std::function<void()> run;
     c10::intrusive_ptr<c10d::Work> work;  // a HostWork
@@ -41,7 +43,8 @@ struct ProgressQueue::State {
       return nullptr;
     } catch (const c10::DistBackendError& diagnosed) {
       const std::lock_guard lock(mutex);
-      failure = std::string(diagnosed.msg()).substr(strlen("cgx: "));
+      failure = diagnosed.msg();
+      if (failure.starts_with(kPrefix)) failure.erase(0, kPrefix.size());
     } catch (const std::exception& error) {
       const std::lock_guard lock(mutex);
       failure = c10::str("a compressed all_reduce failed on rank ", rank, ": ", error.what());

@@ -109,6 +109,12 @@ bool Control::has_lost_a_peer() {
   return std::ranges::any_of(peers_, &Peer::gone);
 }
 
+bool Control::has_a_peer_vanished() {
+  const std::lock_guard lock(mutex_);
+  probe();
+  return std::ranges::any_of(peers_, [](const Peer& peer) { return peer.gone && !peer.leaves; });
+}
+
 void Control::send(int peer, Kind kind, const std::string& text) {
   if (closing_ || peers_[peer].gone) return;
   auto message = zero_bytes(kMessageBytes);
@@ -165,6 +171,8 @@ void Control::handle(int peer, Kind kind, const std::string& text) {
   }
   if (kind == kFailure) send(peer, kReceipt, "");
   if (kind == kReceipt) peers_[peer].owes_receipt = false;
+  if (kind == kLeave) send(peer, kLeaveReceipt, ""), peers_[peer].leaves = true;
+  if (kind == kLeaveReceipt) peers_[peer].knows_of_leave = true;
   answered_.notify_all();
   lock.unlock();
   if (kind == kFailure) listener_.on_failure(text);
@@ -194,8 +202,20 @@ void Control::listen() {
   }
 }
 
+void Control::take_leave(std::unique_lock<std::mutex>& lock) {
+  peers_[rank_].knows_of_leave = true;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && !peers_[peer].leaves) send(peer, kLeave, "");
+  }
+  answered_.wait_for(lock, kTimeForReceipt, [&] {
+    return std::ranges::all_of(
+        peers_, [](const Peer& peer) { return peer.knows_of_leave || peer.leaves || peer.gone; });
+  });
+}
+
 void Control::close() {
   std::unique_lock lock(mutex_);
+  if (!interrupted_) take_leave(lock);
   closing_ = true;
   for (const WorkPtr& work : listening_) work->abort();
   lock.unlock();

@@ -43,6 +43,8 @@ class Control {
 
   // Whether a peer's connection has closed. It sends nothing.
   bool has_lost_a_peer();
+  // The same, for peers that did not take their leave, and so may have left a transfer half done.
+  bool has_a_peer_vanished();
 
   // Asks every peer for its status, and waits a moment for the answers. Ends at interrupt().
   std::vector<Answer> roll_call();
@@ -50,18 +52,19 @@ class Control {
   // Tells every peer, and waits a moment for those that have been answering.
   void announce_failure(const std::string& text);
 
-  // Needs all other calls to have ended.
+  // Takes its leave of the peers. Needs all other calls to have ended.
   void close();
 
  private:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-  enum Kind : uint8_t { kQuestion, kAnswer, kFailure, kReceipt, kKinds };
+  enum Kind : uint8_t { kQuestion, kAnswer, kFailure, kReceipt, kLeave, kLeaveReceipt, kKinds };
 
   // A message of one kind is sent again only once the last is known to have arrived.
   struct Peer {
     WorkPtr sent[kKinds];
     WorkPtr never_sent;  // a receive, which fails when the connection closes
     bool owes_answer = false, owes_receipt = false, gone = false;
+    bool leaves = false, knows_of_leave = false;
     Status status;
   };
 
@@ -70,6 +73,7 @@ class Control {
   // These need the mutex.
   void send(int peer, Kind kind, const std::string& text);
   void probe();
+  void take_leave(std::unique_lock<std::mutex>& lock);
   bool wait_abortably(std::unique_lock<std::mutex>& lock, const WorkPtr& work,
                       std::vector<WorkPtr>& awaited);
 

@@ -8,8 +8,12 @@ namespace {
 constexpr std::chrono::milliseconds kTick(200);
 constexpr std::chrono::milliseconds kWarnAfter(30'000);
 constexpr std::chrono::milliseconds kTimeToRefuse(1000);
+// For a failure to be announced, and to end the transfers that it can.
+constexpr std::chrono::milliseconds kTimeToEnd(400);
 // A peer that has finished a call may leave before this rank has heard from all the others.
 constexpr int kTicksWithoutAPeer = 4;
+// Longer, since a transfer can go on without a peer that has done its part and then crashed.
+constexpr int kTicksSinceADeath = 7;
 
 // Ranks can be stuck in different groups, so a status covers them all. It is never destroyed,
 // because a thread may still answer a peer while the process ends.
@@ -42,9 +46,13 @@ Watch::Call::Call(std::shared_ptr<Watch> watch, Request request)
     : watch_(std::move(watch)), request_(std::move(request)) {}
 
 Watch::Call::~Call() {
-  if (!entry_) return;
   const std::lock_guard lock(watch_->mutex_);
-  watch_->waiting_.erase(*entry_);
+  if (entry_) watch_->waiting_.erase(*entry_);
+}
+
+void Watch::Call::if_stuck(std::function<void(const std::string&)> give_up) {
+  const std::lock_guard lock(watch_->mutex_);
+  give_up_ = std::move(give_up);
 }
 
 std::string Watch::Call::name() const {
@@ -124,9 +132,7 @@ std::string Watch::failure() {
 
 void Watch::throw_if_failed() {
   if (const std::string text = failure(); !text.empty()) {
-    std::rethrow_exception(backend_error(
-        "cgx: this group cannot be used any more; destroy it and make a new one. Earlier, " +
-        text));
+    std::rethrow_exception(backend_error(kUnusable + text));
   }
 }
 
@@ -202,7 +208,36 @@ void Watch::keep_time() {
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kTick, [&] { return stopped_ || !failure_.empty(); })) {
     for (Queue& queue : queues_) check_progress(queue, lock);
+    check_transfers(lock);
   }
+  if (failure_.empty()) return;
+  lock.unlock();
+  give_up_stuck_calls();
+}
+
+void Watch::check_transfers(std::unique_lock<std::mutex>& lock) {
+  const bool bereft = !waiting_.empty() && control_->has_a_peer_vanished();
+  ticks_since_a_death_ = bereft ? ticks_since_a_death_ + 1 : 0;
+  if (ticks_since_a_death_ < kTicksSinceADeath) return;
+  const std::string name = waiting_.front()->name();
+  lock.unlock();
+  diagnose(name, "a connection closed", true);
+  lock.lock();
+}
+
+void Watch::give_up_stuck_calls() {
+  const auto can_stick = [](const Call* call) { return call->give_up_ != nullptr; };
+  holds_within(kTimeToEnd, [&] { return std::ranges::none_of(waiting_, can_stick); });
+  std::vector<std::function<void(const std::string&)>> actions;
+  std::unique_lock lock(mutex_);
+  for (Call* call : waiting_) {
+    if (!can_stick(call)) continue;
+    actions.push_back(std::move(call->give_up_));
+    call->entry_.reset();
+  }
+  waiting_.remove_if([](const Call* call) { return !call->entry_; });
+  lock.unlock();
+  for (const auto& give_up : actions) give_up(failure());
 }
 
 void Watch::check_progress(Queue& queue, std::unique_lock<std::mutex>& lock) {

@@ -1,7 +1,8 @@
 // Turns a group's mismatched calls and missing ranks into errors that name them.
 //
 // Each collective is announced first, and a thread compares its signature with the peers'. A second
-// thread notices comparisons that take too long. Once anything fails, so do all later calls.
+// thread notices comparisons that take too long, and peers that die in a transfer. Once anything
+// fails, so do all later calls.
 #pragma once
 
 #include <deque>
@@ -11,6 +12,9 @@
 #include "watch/control.h"
 
 namespace cgx {
+
+constexpr const char* kUnusable =
+    "cgx: this group cannot be used any more; destroy it and make a new one. Earlier, ";
 
 class Watch {
  public:
@@ -39,6 +43,9 @@ class Watch {
     // For a call that the stock backend refused after all ranks had agreed on it. Unless the peers'
     // did so too, they are in a transfer that this rank will never join, and the group fails.
     void report_refusal(const std::string& error) const;
+    // `give_up` gets the group's failure, if this call still exists a moment after that. gloo never
+    // wakes the wait for a message that was half sent when its connection closed.
+    void if_stuck(std::function<void(const std::string&)> give_up);
 
    private:
     friend Watch;
@@ -48,7 +55,8 @@ class Watch {
     const std::shared_ptr<Watch> watch_;
     const Request request_;
     uint64_t number_ = 0;
-    std::optional<std::list<const Call*>::iterator> entry_;
+    std::optional<std::list<Call*>::iterator> entry_;
+    std::function<void(const std::string&)> give_up_;
     std::promise<void> promise_;
     const std::shared_future<void> verdict_ = promise_.get_future();
   };
@@ -97,6 +105,8 @@ class Watch {
   std::string compare(const Call& call);
   void keep_time();
   void check_progress(Queue& queue, std::unique_lock<std::mutex>& lock);
+  void check_transfers(std::unique_lock<std::mutex>& lock);
+  void give_up_stuck_calls();
   std::string diagnose(const std::string& call, const std::string& otherwise, bool fatal);
   std::string describe_ranks(const std::vector<Control::Answer>& answers) const;
   std::string fail(const std::string& text, bool tell_peers);
@@ -115,7 +125,8 @@ class Watch {
   std::mutex mutex_;
   std::condition_variable changed_;
   Queue queues_[kChannels];
-  std::list<const Call*> waiting_;
+  std::list<Call*> waiting_;
+  int ticks_since_a_death_ = 0;
   std::vector<std::function<void()>> on_failure_;
   std::string failure_;
   std::atomic<uint64_t> last_refused_ = 0;

@@ -127,3 +127,24 @@ def leaves_when_done(rank, world):
 
 def test_a_rank_that_is_no_longer_needed_may_leave():
     run_ranks(leaves_when_done, 3, victim=2)
+
+
+def killed_in_one_long_message(rank, world, root):
+    tensor = torch.ones(1 << 26)
+    dist.barrier()
+    if rank == 1:
+        first = tensor[0].fill_(1) if root == 1 else tensor[0].zero_()
+        start = sockets.bytes_written()
+        dist.broadcast(tensor, root, async_op=True)
+        while not first or (root == 1 and sockets.bytes_written() - start < 1 << 20):
+            time.sleep(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match=r"broadcast.*lost the connection to rank 1"):
+        dist.broadcast(tensor, root)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("root", [0, 1])
+def test_a_message_that_is_half_sent_does_not_wait_for_the_timeout(root):
+    """gloo itself never wakes that wait."""
+    run_ranks(killed_in_one_long_message, 2, root, victim=1, timeout=30)
