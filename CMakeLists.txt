@@ -42,10 +42,17 @@ else()
     csrc/codec/format.cpp
     csrc/codec/cpu/cpu_coder.cpp
     csrc/codec/cpu/thread_pool.cpp
+    csrc/collective/pipeline.cpp
     csrc/collective/plan.cpp
+    csrc/collective/ring.cpp
+    csrc/collective/schedule.cpp
+    csrc/collective/scratch.cpp
+    csrc/collective/shares.cpp
     csrc/collective/sra.cpp
+    csrc/collective/topology.cpp
     csrc/settings/parse.cpp
     csrc/settings/settings.cpp
+    csrc/transport/shared_memory.cpp
     csrc/watch/signature.cpp)
   cgx_add_kernels(baseline 16)
   target_link_libraries(cgx_core PRIVATE cgx_baseline)
@@ -91,6 +98,7 @@ if(CGX_TORCH_DIR)
     csrc/backend/gate.cpp
     csrc/backend/host_lane.cpp
     csrc/backend/local_pass.cpp
+    csrc/backend/observed.cpp
     csrc/backend/progress_queue.cpp
     csrc/backend/staging.cpp
     csrc/backend/stream_lane.cpp

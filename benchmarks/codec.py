@@ -39,7 +39,7 @@ def make_passes(
     return [
         functools.partial(peer.run, _C.Pass.encode, data, box, box),
         functools.partial(peer.run, _C.Pass.decode, out, box, box),
-        functools.partial(owner.run, _C.Pass.reduce, out, box, box, 2),
+        functools.partial(owner.run, _C.Pass.reduce, out, box, box, _C.Sum(2)),
     ], peer.slot_bytes
 
 

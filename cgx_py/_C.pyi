@@ -12,6 +12,7 @@ exact_bits: int
 
 # Returns the address of a device's LaunchKernel.
 _KernelLoader = Callable[[torch.device], int]
+_Messages = list[tuple[int, int, int]]
 
 class Use(enum.Enum):
     hook = ...
@@ -22,11 +23,6 @@ class Source(enum.Enum):
     default = ...
     environment = ...
     argument = ...
-
-class Support(enum.Enum):
-    full = ...
-    refused = ...
-    no_effect = ...
 
 class Codec(enum.Enum):
     exact = ...
@@ -43,12 +39,16 @@ class Collective(enum.Enum):
     all_reduce = ...
     reduce_scatter = ...
 
+class Overflow(enum.Enum):
+    cannot = ...
+    mark = ...
+    clamp = ...
+
 class Declaration:
     variable: str
     key: str
     help: str
     allowed: str
-    support: Support
     def default(self, use: Use, /) -> str: ...
 
 declarations: list[Declaration]
@@ -58,6 +58,7 @@ class Value:
     source: Source
 
 class Settings:
+    adaptive: str
     codec: Codec
     def __init__(self, use: Use, arguments: Mapping[str, str], /) -> None: ...
     def with_arguments(self, arguments: Mapping[str, str], /) -> Settings: ...
@@ -97,6 +98,11 @@ class Residuals:
         self, old: torch.Tensor, new: torch.Tensor, loss_scale: torch.Tensor, /
     ) -> None: ...
 
+class Sum:
+    def __init__(
+        self, divisor: float, overflow: Overflow = ..., first_weight: float = ...
+    ) -> None: ...
+
 class LocalPass:
     slot_bytes: int
     def __init__(
@@ -116,7 +122,7 @@ class LocalPass:
         data: torch.Tensor,
         inbox: torch.Tensor,
         outbox: torch.Tensor,
-        divisor: int = ...,
+        sum: Sum = ...,
         residuals: Residuals | None = ...,
     ) -> None: ...
 
@@ -128,6 +134,7 @@ class ExactScope:
 class Plan:
     span_bytes: list[int]
     bytes_sent: int
+    bytes_across_hosts: int
     bytes_uncompressed: int
 
 class Meter:
@@ -139,23 +146,58 @@ class Watch:
         self, gloo: c10d.Backend, name: str, ranks: Sequence[int], timeout: timedelta, /
     ) -> None: ...
 
+class HostTransport:
+    @staticmethod
+    def gloo(gloo: c10d.Backend, /) -> HostTransport: ...
+    @staticmethod
+    def polled(
+        post: Callable[[torch.Tensor, _Messages, _Messages], Callable[[], int | None]],
+        close: Callable[[], None],
+        /,
+    ) -> HostTransport: ...
+
+class SharedMemory:
+    def __init__(
+        self, descriptor: int, neighbours: list[int], place: int, capacity: int, /
+    ) -> None: ...
+
+class HostLinks:
+    def __init__(
+        self,
+        inner: HostTransport,
+        cross: HostTransport,
+        may_share: bool,
+        shared: SharedMemory | None,
+        is_one_host: bool,
+        /,
+    ) -> None: ...
+
 class Engine:
     scratch_bytes: int
     @staticmethod
-    def over_gloo(
-        gloo: c10d.Backend,
+    def through_host(
+        rank: int,
+        hosts: list[int],
         settings: Settings,
-        load: _KernelLoader,
-        threads: int,
         watch: Watch | None,
+        load: _KernelLoader,
+        links: HostLinks,
+        timeout: timedelta,
+        threads: int,
         /,
     ) -> Engine: ...
     @staticmethod
     def over_nccl(
-        nccl: c10d.Backend, settings: Settings, load: _KernelLoader, watch: Watch | None, /
+        rank: int,
+        hosts: list[int],
+        settings: Settings,
+        watch: Watch | None,
+        load: _KernelLoader,
+        nccl: c10d.Backend,
+        /,
     ) -> Engine: ...
     def plan(
-        self, spans: Sequence[Span], dtype: torch.dtype, collective: Collective, /
+        self, spans: Sequence[Span], like: torch.Tensor, collective: Collective, /
     ) -> Plan: ...
     def run_plan(
         self,

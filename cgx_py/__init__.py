@@ -13,6 +13,7 @@ from ._codebooks.wrapping import on_new_wrapper as _on_new_wrapper  # noqa: E402
 from ._collectives import all_reduce, exact, side_group  # noqa: E402
 from ._fsdp import compress_fsdp  # noqa: E402
 from ._hook import cgx_hook, register  # noqa: E402
+from ._launch import init_process_group  # noqa: E402
 from ._state import CGXState  # noqa: E402
 from ._wrappers import watch_for_wrappers as _watch_for_wrappers  # noqa: E402
 
@@ -25,6 +26,7 @@ __all__ = [
     "cgx_hook",
     "compress_fsdp",
     "exact",
+    "init_process_group",
     "register",
     "side_group",
     "sync_codebooks",

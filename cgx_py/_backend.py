@@ -35,8 +35,8 @@ def _make(store: dist.Store, members: Members, options: object) -> _C.Backend:
     gloo.options.group_name = members.name
     nccl = _make_nccl(connection.store, members, options) if can_use_nccl() else None
     return _C.Backend(
-        _C.Route(gloo, connection.engine_over_gloo()),
-        _C.Route(nccl, connection.engine_over_nccl(nccl)) if nccl else None,
+        _C.Route(gloo, connection.engine_through_host()),
+        _C.Route(nccl, connection.engine_beside(nccl)) if nccl else None,
         settings,
         functools.partial(_split, members),
     )

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import _C
-from ._cuda import load_kernels
+from . import _C, _mpi
+from ._cuda import can_use_nccl, load_kernels
+from ._hosts import host_identity, number_hosts, share_memory
 from ._rendezvous import all_ranks_say, fresh_store
 from ._settings import logger
 
@@ -19,7 +20,17 @@ from ._settings import logger
 _MOST_THREADS = 4
 # All ranks have just met in the store, so only an unreachable one takes longer.
 _TIME_TO_TRY_GLOO = timedelta(seconds=20)
-_MUST_AGREE = ("CGX_CHECK_COLLECTIVES", "CGX_FUSION_BUFFER_SIZE_MB")
+_INNER, _CROSS = "CGX_INNER_COMMUNICATOR_TYPE", "CGX_CROSS_COMMUNICATOR_TYPE"
+_MUST_AGREE = (
+    "CGX_CHECK_COLLECTIVES",
+    "CGX_FUSION_BUFFER_SIZE_MB",
+    _INNER,
+    _CROSS,
+    "CGX_INNER_REDUCTION_TYPE",
+    "CGX_CROSS_REDUCTION_TYPE",
+    "CGX_INTRA_BROADCAST",
+    "CGX_INTRA_COMPRESS",
+)
 
 
 def coding_threads(world: int) -> int:
@@ -78,8 +89,15 @@ class Connection:
     ) -> None:
         self._members, self._settings = members, settings
         facts = {"wire format": str(_C.wire_version)}
-        facts |= {variable: settings[variable].text for variable in _MUST_AGREE}
+        facts |= {variable: settings[variable].text or "unset" for variable in _MUST_AGREE}
         self.store = fresh_store(store, members.rank, members.size, members.timeout, facts)
+        identity = settings["CGX_HOST_ID"].text or host_identity()
+        said = all_ranks_say(self.store, "host", members.rank, members.size, identity)
+        self._hosts = number_hosts(said)
+        # The transport that is asked for, by the variable of each level that this group has.
+        levels = {_INNER: len(set(said)) < members.size, _CROSS: len(set(said)) > 1}
+        self._asked = {level: settings[level].text for level in levels if levels[level]}
+        self._through_host: _C.Engine | None = None
         self._watch = None
         if members.size > 1 and settings["CGX_CHECK_COLLECTIVES"].text == "1":
             control = self.gloo("control") if needs_gloo else self._try_gloo("control")
@@ -95,16 +113,64 @@ class Connection:
                 store, members.rank, members.size, timeout or members.timeout
             )
 
-    def engine_over_gloo(self) -> _C.Engine:
-        rank, size = self._members.rank, self._members.size
-        threads = coding_threads(dist.get_world_size() if dist.is_initialized() else size)
-        isa = _C.supported_isas()[0]
-        logger.info("rank %d of %d: %s kernels, %d threads", rank, size, isa, threads)
-        gloo = self.gloo("compressed")
-        return _C.Engine.over_gloo(gloo, self._settings, load_kernels, threads, self._watch)
+    def engine_through_host(self) -> _C.Engine:
+        """For CPU tensors, and for a device's where NCCL does not carry them."""
+        if self._through_host is None:
+            members = self._members
+            threads = coding_threads(
+                dist.get_world_size() if dist.is_initialized() else members.size
+            )
+            logger.info(
+                "rank %d of %d, on host %d of %d: %s kernels, %d threads",
+                *(members.rank, members.size, self._hosts[members.rank], max(self._hosts) + 1),
+                *(_C.supported_isas()[0], threads),
+            )
+            self._through_host = _C.Engine.through_host(
+                *self._place(), self._host_links(), members.timeout, threads
+            )
+        return self._through_host
 
-    def engine_over_nccl(self, nccl: Any) -> _C.Engine:
-        return _C.Engine.over_nccl(nccl, self._settings, load_kernels, self._watch)
+    def engine_beside(self, nccl: Any) -> _C.Engine:
+        """For a device's tensors."""
+        staged = [level for level, name in self._asked.items() if name in ("GLOO", "MPI")]
+        if not staged:
+            return _C.Engine.over_nccl(*self._place(), nccl)
+        for level in self._asked.keys() - staged:
+            if self._settings[level].source != _C.Source.default:
+                warnings.warn(
+                    f"{level}={self._asked[level]} does not apply to CUDA tensors beside "
+                    f"{staged[0]}={self._asked[staged[0]]}: all their messages pass through host "
+                    "memory then, since NCCL could deadlock if a background thread called it",
+                    stacklevel=1,
+                )
+        return self.engine_through_host()
+
+    def _place(self) -> tuple[int, list[int], _C.Settings, _C.Watch | None, Any]:
+        return self._members.rank, self._hosts, self._settings, self._watch, load_kernels
+
+    def _host_links(self) -> _C.HostLinks:
+        rank, size, settings = self._members.rank, self._members.size, self._settings
+        for level in (_INNER, _CROSS):
+            if settings[level].text == "MPI" and "MPI" not in self._asked.values():
+                _mpi.load()  # a job that is tried on one host should fail as it would on many
+            if settings[level].text == "NCCL" and not can_use_nccl():
+                warnings.warn(
+                    f"{level}=NCCL is for CUDA tensors, and there is no GPU here: CPU tensors go "
+                    "over gloo. Unset it",
+                    stacklevel=1,
+                )
+        is_mpi = {level: name == "MPI" for level, name in self._asked.items()} or {_INNER: False}
+        mpi = _mpi.connect(self.store, rank, size) if any(is_mpi.values()) else None
+        gloo = None if all(is_mpi.values()) else _C.HostTransport.gloo(self.gloo("compressed"))
+        inner, cross = (mpi if is_mpi.get(level) else gloo or mpi for level in (_INNER, _CROSS))
+        assert inner and cross
+
+        may_share = self._asked.get(_INNER) == "SHM"
+        neighbours = [peer for peer in range(size) if self._hosts[peer] == self._hosts[rank]]
+        cap = int(settings["CGX_FUSION_BUFFER_SIZE_MB"].text) << 20
+        shares = may_share and len(neighbours) > 1
+        shared = share_memory(self.store, rank, neighbours, cap) if shares else None
+        return _C.HostLinks(inner, cross, may_share, shared, len(neighbours) == size)
 
     def _try_gloo(self, purpose: str) -> dist.ProcessGroupGloo | None:
         try:

@@ -86,8 +86,8 @@ def check_calls_of(group: dist.ProcessGroup, title: str) -> None:
     gloo = _backend_for(group, torch.device("cpu"))
     nccl = next((each for each in _backends(group) if _is_nccl(each)), None)
     front = _C.Backend(
-        _C.Route(gloo, connection.engine_over_gloo()),
-        _C.Route(nccl, connection.engine_over_nccl(nccl)) if nccl else None,
+        _C.Route(gloo, connection.engine_through_host()),
+        _C.Route(nccl, connection.engine_beside(nccl)) if nccl else None,
         settings,
         None,
     )
@@ -106,7 +106,7 @@ def _connect(
     apply(settings)
     place = group.get_group_store(), _members_of(group), settings
     if _is_nccl(backend):
-        return Connection(*place, needs_gloo=False).engine_over_nccl(backend)
+        return Connection(*place, needs_gloo=False).engine_beside(backend)
     if isinstance(backend, dist.ProcessGroupGloo):
         # A dead peer fails this at once. In the store it would only be late.
         backend.barrier().wait()  # type: ignore[attr-defined]
@@ -116,7 +116,7 @@ def _connect(
             'over gloo: for GPUs, a group on "nccl" or "cgx" is faster',
             stacklevel=1,
         )
-    return Connection(*place).engine_over_gloo()
+    return Connection(*place).engine_through_host()
 
 
 def engine_for(group: dist.ProcessGroup, device: torch.device, settings: _C.Settings) -> _C.Engine:

@@ -20,22 +20,22 @@ def describe_build() -> dict[str, str]:
     }
 
 
-def _describe_value(variable: str, settings: _C.Settings) -> str:
+def _describe_value(variable: str, use: _C.Use, settings: _C.Settings) -> str:
     value = settings[variable]
     text = settings.codec.name if variable == "CGX_COMPRESSION_CODEC" else value.text
+    if variable == "CGX_COMPRESSION_QUANTIZATION_BITS" and use != _C.Use.hook:
+        text = str(settings.coding(2**63 - 1).bits)  # only the hook has auto
     return (text or "unset") + ("*" if value.source == _C.Source.environment else "")
 
 
 def report() -> str:
     """Raises ValueError if a variable is bad."""
-    uses = [read(use, {}) for use in (_C.Use.hook, _C.Use.call, _C.Use.backend)]
+    uses = {use: read(use, {}) for use in (_C.Use.hook, _C.Use.call, _C.Use.backend)}
     rows = [["setting (* from the environment)", "hook", "all_reduce", "backend"]]
     for setting in _C.declarations:
-        given = uses[0][setting.variable].source == _C.Source.environment
-        if setting.support == _C.Support.full or given:
-            rows.append(
-                [setting.variable, *(_describe_value(setting.variable, use) for use in uses)]
-            )
+        rows.append(
+            [setting.variable, *(_describe_value(setting.variable, *each) for each in uses.items())]
+        )
     return "\n".join(
         f"{name:42}{'  '.join(f'{v:10}' for v in rest)}".rstrip() for name, *rest in rows
     )

@@ -56,6 +56,22 @@ def all_ranks_say(store: dist.Store, topic: str, rank: int, size: int, text: str
     return [value.decode() for value in store.multi_get(keys)]
 
 
+def _linger(store: dist.Store, rank: int, size: int) -> None:
+    """Rank 0 may hold the store, and must not raise and exit before the others have read it."""
+    with contextlib.suppress(RuntimeError):
+        all_ranks_say(store, "refused", rank, size, "")
+
+
+def raise_together(
+    store: dist.Store, topic: str, rank: int, size: int, problem: str, kind: type[Exception]
+) -> None:
+    """Collective, on a fresh store. Raises on all ranks if any has a problem."""
+    for peer, text in enumerate(all_ranks_say(store, topic, rank, size, problem)):
+        if text:
+            _linger(store, rank, size)
+            raise kind(f"cgx: on rank {peer}, {text}")
+
+
 def _refuse_differences(store: dist.Store, rank: int, size: int, facts: Mapping[str, str]) -> None:
     said = [
         json.loads(each) for each in all_ranks_say(store, "facts", rank, size, json.dumps(facts))
@@ -67,9 +83,7 @@ def _refuse_differences(store: dist.Store, rank: int, size: int, facts: Mapping[
         if theirs.get(name) != said[0].get(name)
     )
     if difference := next(differences, None):
-        # Rank 0 may hold the store, and must not exit before the others have read it.
-        with contextlib.suppress(RuntimeError):
-            all_ranks_say(store, "refused", rank, size, "")
+        _linger(store, rank, size)
         raise ValueError(
             f"cgx: {difference} of this group: use the same version of cgx_py and the same "
             "variables on all ranks"

@@ -21,21 +21,13 @@ def _nearest_variable(name: str) -> str:
     return difflib.get_close_matches(name, candidates, n=1, cutoff=0)[0]
 
 
-def _warn_about_variables(settings: _C.Settings) -> None:
+def _warn_about_variables() -> None:
     known = {setting.variable for setting in _C.declarations}
     for name in os.environ:
         if name.upper().startswith("CGX_") and name not in known:
             warnings.warn(
                 f"{name!r} is not a cgx_py setting and has no effect: "
                 f"did you mean {_nearest_variable(name)}?",
-                stacklevel=1,
-            )
-    for setting in _C.declarations:
-        value = settings[setting.variable].text
-        if setting.support == _C.Support.no_effect and value != setting.default(_C.Use.hook):
-            warnings.warn(
-                f"{setting.variable}={value} has no effect in this release, which always runs one "
-                "flat scatter-reduce-allgather over the group's own transport: unset it",
                 stacklevel=1,
             )
 
@@ -69,9 +61,9 @@ def parse(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
 
 
 def apply(settings: _C.Settings) -> None:
-    """Sets the log level, and warns about variables without effect."""
+    """Sets the log level, and warns about unknown variables."""
     _apply_log_level(settings)
-    _warn_about_variables(settings)
+    _warn_about_variables()
 
 
 def read(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:

@@ -1,6 +1,7 @@
 """Sends a state's buffers, with cached plans, and counts what that takes."""
 
 import dataclasses
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Shape(NamedTuple):
 @dataclasses.dataclass
 class _CachedPlan:
     plan: _C.Plan
+    group: weakref.ref[dist.ProcessGroup]
     widths: Widths
     # Each layer's use count less the first's. They advance together, so the plan stays valid.
     uses: list[int]
@@ -70,13 +72,15 @@ class Traffic:
     ) -> dist.Work:
         """Collective. The caller advances the layers' use counts."""
         engine = engine_for(group, buffer.device, widths.settings)
-        key = (buffer.dtype, buffer.device, group.rank(), group.size(), shape)
+        key = (buffer.dtype, buffer.device, id(group), shape)
         first = shape.layers[0].uses
         uses = [(layer.uses - first) % 2**64 for layer in shape.layers]
         cached = self._plans.get(key)
-        if not (cached and cached.widths is widths and cached.uses == uses):
-            plan = _make_plan(engine, group.size(), buffer.dtype, shape, widths, uses)
-            cached = self._keep(key, _CachedPlan(plan, widths, uses))
+        if not (
+            cached and cached.group() is group and cached.widths is widths and cached.uses == uses
+        ):
+            plan = _make_plan(engine, group.size(), buffer, shape, widths, uses)
+            cached = self._keep(key, _CachedPlan(plan, weakref.ref(group), widths, uses))
         divisor = group.size() if average else 1
         work = engine.run_plan(buffer, cached.plan, divisor, first, self._meter, residuals)
         self._count(cached.plan.bytes_sent, cached.plan.bytes_uncompressed)
@@ -105,7 +109,7 @@ class Traffic:
 
 
 def _make_plan(
-    engine: _C.Engine, world: int, dtype: torch.dtype, shape: Shape, widths: Widths, uses: list[int]
+    engine: _C.Engine, world: int, like: torch.Tensor, shape: Shape, widths: Widths, uses: list[int]
 ) -> _C.Plan:
     layers = shape.layers
     seed = (int(widths.settings["CGX_SEED"].text) + shape.seed_offset) % 2**64
@@ -117,7 +121,7 @@ def _make_plan(
         for layer, size, coding, use in zip(layers, sizes, codings, uses, strict=True)
     ]
     collective = _C.Collective.reduce_scatter if shape.scatter else _C.Collective.all_reduce
-    plan = engine.plan(spans, dtype, collective)
+    plan = engine.plan(spans, like, collective)
     for layer, (length, _), coding, sent in zip(
         layers, sizes, codings, plan.span_bytes, strict=False
     ):

@@ -13,6 +13,8 @@
 #include "backend/stream_lane.h"
 #include "codec/cpu/cpu_coder.h"
 #include "settings/parse.h"
+#include "transport/gloo_transport.h"
+#include "transport/polled_transport.h"
 
 namespace cgx {
 namespace {
@@ -40,16 +42,11 @@ void bind_settings(py::module_& m) {
       .value("default", Source::kDefault)
       .value("environment", Source::kEnvironment)
       .value("argument", Source::kArgument);
-  py::enum_<Support>(m, "Support")
-      .value("full", Support::kFull)
-      .value("refused", Support::kRefused)
-      .value("no_effect", Support::kNoEffect);
 
   py::class_<Declaration>(m, "Declaration")
       .def_readonly("variable", &Declaration::variable)
       .def_readonly("key", &Declaration::key)
       .def_readonly("help", &Declaration::help)
-      .def_readonly("support", &Declaration::support)
       .def_property_readonly("allowed", &allowed)
       .def("default", &default_of);
   m.attr("declarations") = std::vector(std::begin(kDeclarations), std::end(kDeclarations));
@@ -69,6 +66,7 @@ void bind_settings(py::module_& m) {
       .def("with_arguments", &Settings::with)
       .def("__getitem__", &Settings::get)
       .def_property_readonly("codec", &Settings::codec)
+      .def_property_readonly("adaptive", &Settings::adaptive)
       .def("coding", &Settings::coding);
 }
 
@@ -107,6 +105,14 @@ void bind_codec(py::module_& m) {
 
   py::class_<Residuals>(m, "Residuals").def(py::init<at::Tensor, at::Tensor, at::Tensor>());
 
+  py::enum_<Overflow>(m, "Overflow")
+      .value("cannot", Overflow::kCannot)
+      .value("mark", Overflow::kMark)
+      .value("clamp", Overflow::kClamp);
+  py::class_<Sum>(m, "Sum").def(py::init<float, Overflow, float>(), "divisor"_a,
+                                "overflow"_a = Sum().overflow,
+                                "first_weight"_a = Sum().first_weight);
+
   py::class_<LocalPass>(m, "LocalPass")
       .def(py::init([](const Span& span, const at::Tensor& like, int rank, int world, int owner,
                        const AddressLoader& load, int threads, const std::string& isa) {
@@ -118,8 +124,24 @@ void bind_codec(py::module_& m) {
            "span"_a, "like"_a, "rank"_a, "world"_a, "owner"_a, "load_kernels"_a, "threads"_a = 1,
            "isa"_a = cpu::supported_isas().front())
       .def_property_readonly("slot_bytes", &LocalPass::slot_bytes)
-      .def("run", &LocalPass::run, "which"_a, "data"_a, "inbox"_a, "outbox"_a, "divisor"_a = 1,
+      .def("run", &LocalPass::run, "which"_a, "data"_a, "inbox"_a, "outbox"_a, "sum"_a = Sum(),
            "residuals"_a = std::nullopt, WithoutGil());
+}
+
+void bind_transports(py::module_& m) {
+  using Pointer = std::shared_ptr<HostTransport>;
+  py::class_<HostTransport, Pointer>(m, "HostTransport", py::release_gil_before_calling_cpp_dtor())
+      .def_static("gloo",
+                  [](Backend::Inner gloo) -> Pointer {
+                    return std::make_shared<GlooTransport>(std::move(gloo));
+                  })
+      .def_static("polled", [](PolledTransport::Post post, std::function<void()> close) -> Pointer {
+        return std::make_shared<PolledTransport>(std::move(post), std::move(close));
+      });
+  py::class_<SharedMemory, std::shared_ptr<SharedMemory>>(m, "SharedMemory")
+      .def(py::init<int, std::vector<int>, int, int64_t>());
+  py::class_<HostLinks>(m, "HostLinks", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init<Pointer, Pointer, bool, std::shared_ptr<SharedMemory>, bool>());
 }
 
 void bind_engine(py::module_& m) {
@@ -132,6 +154,7 @@ void bind_engine(py::module_& m) {
 
   py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan")
       .def_readonly("span_bytes", &Plan::span_bytes)
+      .def_readonly("bytes_across_hosts", &Plan::bytes_across_hosts)
       .def_readonly("bytes_sent", &Plan::bytes_sent)
       .def_readonly("bytes_uncompressed", &Plan::bytes_uncompressed);
 
@@ -153,17 +176,19 @@ void bind_engine(py::module_& m) {
 
   py::class_<Engine, std::shared_ptr<Engine>>(m, "Engine",
                                               py::release_gil_before_calling_cpp_dtor())
-      .def_static("over_gloo",
-                  [](const Backend::Inner& gloo, const settings::Settings& settings,
-                     AddressLoader load, int threads, std::shared_ptr<Watch> watch) {
-                    return Engine::make(*gloo, settings,
-                                        make_host_lane(gloo, threads, to_loader(std::move(load))),
-                                        std::move(watch));
+      .def_static("through_host",
+                  [](int rank, std::vector<int> hosts, const settings::Settings& settings,
+                     std::shared_ptr<Watch> watch, AddressLoader load, const HostLinks& links,
+                     std::chrono::milliseconds timeout, int threads) {
+                    return Engine::make(
+                        rank, std::move(hosts), settings,
+                        make_host_lane(rank, links, timeout, threads, to_loader(std::move(load))),
+                        std::move(watch));
                   })
       .def_static("over_nccl",
-                  [](const Backend::Inner& nccl, const settings::Settings& settings,
-                     AddressLoader load, std::shared_ptr<Watch> watch) {
-                    return Engine::make(*nccl, settings,
+                  [](int rank, std::vector<int> hosts, const settings::Settings& settings,
+                     std::shared_ptr<Watch> watch, AddressLoader load, const Backend::Inner& nccl) {
+                    return Engine::make(rank, std::move(hosts), settings,
                                         make_stream_lane(nccl, to_loader(std::move(load))),
                                         std::move(watch));
                   })
@@ -198,5 +223,6 @@ void bind_engine(py::module_& m) {
 PYBIND11_MODULE(_C, m) {
   cgx::bind_settings(m);
   cgx::bind_codec(m);
+  cgx::bind_transports(m);
   cgx::bind_engine(m);
 }

@@ -8,12 +8,14 @@ import pickle
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -29,9 +31,12 @@ _context.set_forkserver_preload(
 )
 
 
-def _rank_main(function, args, rank, world, backend, folder, env, group_timeout):
-    os.environ.clear()
-    os.environ.update(env)
+def _rank_main(function, args, rank, world, backend, folder, env, group_timeout, hosts):
+    if env is not None:
+        os.environ.clear()
+        os.environ.update(env)
+    if hosts:
+        os.environ["CGX_HOST_ID"] = hosts[rank]
     torch.set_num_threads(1)
     dist.set_debug_level_from_env()
     try:
@@ -58,42 +63,81 @@ def _rank_main(function, args, rank, world, backend, folder, env, group_timeout)
         os._exit(1)
 
 
+def _fork_ranks(job, world, timeout, victim):
+    """Returns the exit codes of all but the victim."""
+    ranks = [
+        _context.Process(target=_rank_main, kwargs={**job, "rank": rank}) for rank in range(world)
+    ]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + timeout
+    others = [process for rank, process in enumerate(ranks) if rank != victim]
+    try:
+        while not any(process.exitcode for process in others):
+            running = [process.sentinel for process in others if process.exitcode is None]
+            if not running:
+                break
+            ended = multiprocessing.connection.wait(running, deadline - time.monotonic())
+            assert ended, f"ranks still running after {timeout} s"
+        return [process.exitcode for process in others]
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _mpirun_ranks(job, world, timeout, victim):
+    """After a fault MPI ends the whole job, so only the ranks' results tell how it went."""
+    Path(job["folder"], "job").write_bytes(pickle.dumps({**job, "env": None}))
+    # A shell outlives its rank, or mpirun would kill the survivors before they have raised.
+    rank = [
+        "bash",
+        "-c",
+        '"$@" || sleep 5',
+        "-",
+        sys.executable,
+        "-m",
+        "tests.ranks",
+        job["folder"],
+    ]
+    done = run_command(mpirun(), "-n", world, *rank, env=job["env"], timeout=timeout, check=False)
+    print(done.stdout, done.stderr)
+    others = [rank for rank in range(world) if rank != victim]
+    return [int(not Path(job["folder"], f"result{rank}").exists()) for rank in others]
+
+
+def mpirun():
+    """The mpich wheel's."""
+    path = Path(sysconfig.get_path("scripts"), "mpirun")
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs pip install mpi4py mpich")
+    return path
+
+
 def run_ranks(
-    function, world, *args, backend="cgx", env=None, timeout=120, group_timeout=60, victim=None
+    function,
+    world,
+    *args,
+    backend="cgx",
+    env=None,
+    timeout=120,
+    group_timeout=60,
+    victim=None,
+    hosts=None,
 ):
     """Returns function(rank, world, *args) of each rank. Fails if one raises, dies or hangs.
 
-    Rank `victim` may be killed or stopped, and has no result.
+    Rank `victim` may be killed or stopped, and has no result. `hosts` has a letter for each rank's
+    host. If `env` asks for MPI, mpirun starts the ranks.
     """
+    start = _mpirun_ranks if "MPI" in (env or {}).values() else _fork_ranks
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            _context.Process(
-                target=_rank_main,
-                args=(function, args, rank, world, backend, folder, env, group_timeout),
-            )
-            for rank in range(world)
-        ]
-        for process in ranks:
-            process.start()
-        deadline = time.monotonic() + timeout
-        others = [process for rank, process in enumerate(ranks) if rank != victim]
-        try:
-            while not any(process.exitcode for process in others):
-                running = [process.sentinel for process in others if process.exitcode is None]
-                if not running:
-                    break
-                ended = multiprocessing.connection.wait(running, deadline - time.monotonic())
-                assert ended, f"ranks still running after {timeout} s"
-            codes = [process.exitcode for process in others]
-        finally:
-            for process in ranks:
-                process.kill()
-                process.join()
+        job = {"function": function, "args": args, "world": world, "backend": backend}
+        job |= {"folder": folder, "env": env, "group_timeout": group_timeout, "hosts": hosts}
+        codes = start(job, world, timeout, victim)
         errors = [f"{path.name}: {path.read_text()}" for path in Path(folder).glob("error*")]
-        assert codes == [0] * len(others) and not errors, f"exit codes {codes}\n" + "\n".join(
-            errors
-        )
+        assert set(codes) == {0} and not errors, f"exit codes {codes}\n" + "\n".join(errors)
         paths = [Path(folder, f"result{rank}") for rank in range(world) if rank != victim]
         return [pickle.loads(path.read_bytes()) for path in paths]
 
@@ -142,3 +186,8 @@ def random_values(*shape, seed, dtype=torch.float32):
 def squared_error(estimate, truth):
     estimate, truth = estimate.double().cpu(), truth.double().cpu()
     return ((estimate - truth).square().sum() / truth.square().sum()).item()
+
+
+if __name__ == "__main__":
+    _job = pickle.loads(Path(sys.argv[1], "job").read_bytes())
+    _rank_main(**_job, rank=int(os.environ["PMI_RANK"]))

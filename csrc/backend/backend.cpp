@@ -109,6 +109,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
       tensors.size() == 1 && is_compressible(tensors[0]) && !is_complex_in_disguise(tensors[0]) &&
       !ExactScope::active()) {
     const settings::Settings settings = settings_.refreshed();
+    warn_if_adaptive(settings);
     if (settings.coding(tensors[0].numel()).codec != Codec::kExact) {
       return engine(tensors[0].device())->all_reduce(tensors[0], settings, average, opts.timeout);
     }

@@ -2,7 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "collective/sra.h"
+#include "backend/observed.h"
 
 namespace cgx {
 
@@ -22,11 +22,11 @@ void DeviceCoder::run(Pass pass, const Batch& batch) {
   TORCH_CHECK(!error, "cgx could not launch a kernel on ", device_, ": ", error);
 }
 
-at::Tensor upload_runs(const Plan& plan, c10::Device device) {
-  const auto bytes = static_cast<int64_t>(plan.runs.size() * sizeof(Run));
+at::Tensor upload_runs(const std::vector<Run>& runs, c10::Device device) {
+  const auto bytes = static_cast<int64_t>(runs.size() * sizeof(Run));
   // torch keeps pinned memory from reuse until the copy has run.
   const at::Tensor host = at::empty({bytes}, at::dtype(at::kByte).pinned_memory(device.is_cuda()));
-  if (bytes > 0) memcpy(host.data_ptr(), plan.runs.data(), bytes);
+  if (bytes > 0) memcpy(host.data_ptr(), runs.data(), bytes);
   return at::empty({bytes}, at::dtype(at::kByte).device(device)).copy_(host, /*non_blocking=*/true);
 }
 
@@ -38,16 +38,16 @@ DeviceContext::DeviceContext(c10::Device device, LaunchKernel* launch)
 // Everything is allocated on the side stream, and the side stream waits for every transfer. So
 // torch's allocator may hand these buffers out again as soon as they are released.
 const at::Tensor& DeviceContext::reserve(const Plan& plan) {
-  if (!scratch_.defined() || scratch_bytes_ < plan.scratch_bytes()) {
+  if (!scratch_.defined() || scratch_bytes_ < plan.scratch_bytes) {
     scratch_.reset();
-    scratch_ = at::empty({plan.scratch_bytes()}, at::dtype(at::kByte).device(stream_.device()));
-    scratch_bytes_ = plan.scratch_bytes();
+    scratch_ = at::empty({plan.scratch_bytes}, at::dtype(at::kByte).device(stream_.device()));
+    scratch_bytes_ = plan.scratch_bytes;
   }
   return scratch_;
 }
 
-void DeviceContext::run(const Job& job, Transport& transport, c10::Event* started) {
-  const at::Tensor runs = upload_runs(*job.plan, stream_.device());
+void DeviceContext::run(const Job& job, const Links& links, c10::Event* started) {
+  const at::Tensor runs = upload_runs(job.plan->runs, stream_.device());
   // The tensor belongs to the caller's stream, which may release it without waiting for the job.
   const auto keep = [&](const at::Tensor& tensor) {
     c10::impl::VirtualGuardImpl(stream_.device_type())
@@ -59,15 +59,8 @@ void DeviceContext::run(const Job& job, Transport& transport, c10::Event* starte
   }
   job.ready->block(stream_);
   if (started) started->record(stream_);
-  const at::Tensor flat = job.tensor.contiguous();
-  const Call call{flat.data_ptr(),
-                  static_cast<const Run*>(runs.data_ptr()),
-                  scratch_.data_ptr<uint8_t>(),
-                  job.divisor,
-                  job.round,
-                  to_feedback(job.residuals)};
-  scatter_reduce_allgather(*job.plan, call, coder_, transport);
-  if (!flat.is_same(job.tensor)) job.tensor.copy_(flat);
+  run_observed(job, static_cast<const Run*>(runs.data_ptr()), scratch_.data_ptr<uint8_t>(), coder_,
+               links);
 }
 
 std::shared_ptr<DeviceContext> DeviceContexts::get(c10::Device device) {

@@ -11,7 +11,7 @@
 
 #include "backend/lane.h"
 #include "codec/device_kernels.h"
-#include "transport/transport.h"
+#include "collective/pipeline.h"
 
 namespace cgx {
 
@@ -35,8 +35,8 @@ class DeviceCoder final : public Coder {
   LaunchKernel* const launch_;
 };
 
-// Copies the plan's runs to the device on its current stream, without blocking the host.
-at::Tensor upload_runs(const Plan& plan, c10::Device device);
+// Copies them to the device on its current stream, without blocking the host.
+at::Tensor upload_runs(const std::vector<Run>& runs, c10::Device device);
 
 class DeviceContext {
  public:
@@ -50,9 +50,9 @@ class DeviceContext {
   // Returns scratch memory that is large enough for the plan.
   const at::Tensor& reserve(const Plan& plan);
 
-  // Enqueues the whole job. `transport` must be working on what reserve() returned. `started`,
+  // Enqueues the whole job. `links` must be working on what reserve() returned. `started`,
   // if given, is recorded once the job's tensor is ready.
-  void run(const Job& job, Transport& transport, c10::Event* started = nullptr);
+  void run(const Job& job, const Links& links, c10::Event* started = nullptr);
 
  private:
   const c10::Stream stream_;

@@ -44,27 +44,43 @@ bool is_compressible(const at::Tensor& tensor) {
          !tensor.key_set().has(c10::DispatchKey::Python) && find_dtype(tensor.scalar_type());
 }
 
+void warn_if_adaptive(const settings::Settings& settings) {
+  if (const std::string given = settings.adaptive(); !given.empty()) {
+    TORCH_WARN_ONCE(given, " has no effect on a plain all_reduce, which knows no steps and no ",
+                    "layers, and uses ", settings.bits(), " bits: use cgx_py.register(ddp)");
+  }
+}
+
 DType to_dtype(at::ScalarType type) {
   const std::optional<DType> dtype = find_dtype(type);
   TORCH_CHECK_TYPE(dtype, "cgx cannot compress ", type, ": expected float32, float16 or bfloat16");
   return *dtype;
 }
 
-Engine::Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> lane,
+Engine::Engine(Topology topology, int64_t scratch_cap, std::unique_ptr<Lane> lane,
                std::shared_ptr<Watch> watch)
-    : rank_(rank),
-      world_(world),
+    : topology_(std::move(topology)),
       scratch_cap_(scratch_cap),
       watch_(std::move(watch)),
       lane_(std::move(lane)) {
   if (watch_) watch_->on_failure(lane_->breaker());
 }
 
-std::shared_ptr<Engine> Engine::make(const c10d::Backend& group, const settings::Settings& settings,
-                                     std::unique_ptr<Lane> lane, std::shared_ptr<Watch> watch) {
+std::shared_ptr<Engine> Engine::make(int rank, std::vector<int> hosts,
+                                     const settings::Settings& settings, std::unique_ptr<Lane> lane,
+                                     std::shared_ptr<Watch> watch) {
   const auto scratch_cap = static_cast<int64_t>(settings.number(settings::kFusionBufferMb) << 20);
+  const auto algorithm = [&](const char* variable) {
+    return settings.get(variable).text == "Ring" ? Algorithm::kRing : Algorithm::kSra;
+  };
+  Topology topology{rank,
+                    std::move(hosts),
+                    algorithm("CGX_INNER_REDUCTION_TYPE"),
+                    algorithm("CGX_CROSS_REDUCTION_TYPE"),
+                    settings.get("CGX_INTRA_BROADCAST").text == "1",
+                    settings.get("CGX_INTRA_COMPRESS").text == "1"};
   std::shared_ptr<Engine> engine(
-      new Engine(group.getRank(), group.getSize(), scratch_cap, std::move(lane), std::move(watch)));
+      new Engine(std::move(topology), scratch_cap, std::move(lane), std::move(watch)));
   const std::lock_guard lock(registry().mutex);
   std::erase_if(registry().engines, [](const auto& old) { return old.expired(); });
   registry().engines.push_back(engine);
@@ -95,10 +111,11 @@ void Engine::forget_all() {
   registry().engines.clear();
 }
 
-std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, at::ScalarType type,
+std::shared_ptr<Plan> Engine::plan(const std::vector<Span>& spans, const at::Tensor& like,
                                    Collective collective) {
-  const Topology topology{rank_, world_, scratch_cap_, lane_->pipelining()};
-  return std::make_shared<Plan>(make_plan(spans, to_dtype(type), topology, collective));
+  return std::make_shared<Plan>(make_plan(spans, to_dtype(like.scalar_type()), topology_,
+                                          lane_->resources(like.device(), scratch_cap_),
+                                          collective));
 }
 
 c10::intrusive_ptr<c10d::Work> Engine::run_plan(const at::Tensor& tensor,
@@ -120,8 +137,8 @@ c10::intrusive_ptr<c10d::Work> Engine::submit(Job job, std::string_view name) {
                         tensor.numel() == plan->length,
                     "cgx: a plan for ", plan->length, " values does not fit ", tensor.numel(), " ",
                     tensor.toString(), " values");
-  TORCH_CHECK_VALUE(divisor >= 1 && divisor <= world_, "cgx: divisor=", divisor, ": expected 1 to ",
-                    world_);
+  TORCH_CHECK_VALUE(divisor >= 1 && divisor <= topology_.world(), "cgx: divisor=", divisor,
+                    ": expected 1 to ", topology_.world());
   TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                     "cgx cannot reduce in place a tensor whose elements share memory (shape ",
                     tensor.sizes(), ", strides ", tensor.strides(), "): clone() it first");
@@ -142,12 +159,13 @@ c10::intrusive_ptr<c10d::Work> Engine::all_reduce(const at::Tensor& tensor,
     TORCH_WARN_ONCE("CGX_COMPRESSION_ERROR_FEEDBACK=1 has no effect on a plain all_reduce, which ",
                     "cannot tell one tensor from another: use cgx_py.register(ddp)");
   }
+  warn_if_adaptive(settings);
   const Span span{.length = tensor.numel(),
                   .row_width = plain_row_width(tensor),
                   .coding = settings.coding(tensor.numel()),
                   .seed = settings.number(settings::kSeed)};
-  auto work = submit({tensor, plan({span}, tensor.scalar_type()), average ? world_ : 1,
-                      unnamed_calls_, nullptr, std::max(timeout, kNoTimeout)},
+  auto work = submit({tensor, plan({span}, tensor), average ? topology_.world() : 1, unnamed_calls_,
+                      nullptr, std::max(timeout, kNoTimeout)},
                      "a compressed all_reduce");
   ++unnamed_calls_;  // only now: a call that one rank refused must not put it out of step
   return work;

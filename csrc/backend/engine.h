@@ -14,13 +14,16 @@ bool is_compressible(const at::Tensor& tensor);
 // Throws unless the codecs take this type.
 DType to_dtype(at::ScalarType type);
 
+// For a plain all_reduce.
+void warn_if_adaptive(const settings::Settings& settings);
+
 // Every call is checked before anything is sent, so a refusal leaves the tensor and the group as
 // they were. Ranks must make the same calls in the same order.
 class Engine {
  public:
-  // `group` gives the rank and the size, and `settings` the scratch cap. `watch` is null if
-  // calls are not checked, and may serve other engines too.
-  static std::shared_ptr<Engine> make(const c10d::Backend& group,
+  // `hosts` is as in Topology. `settings` gives the algorithms and the scratch cap. `watch` is null
+  // if calls are not checked, and may serve other engines too.
+  static std::shared_ptr<Engine> make(int rank, std::vector<int> hosts,
                                       const settings::Settings& settings,
                                       std::unique_ptr<Lane> lane, std::shared_ptr<Watch> watch);
 
@@ -29,7 +32,8 @@ class Engine {
   // For a forked child, which has the parent's engines without their threads. They are never freed.
   static void forget_all();
 
-  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, at::ScalarType type,
+  // A plan is for this engine, and for tensors with the dtype and device of `like`.
+  std::shared_ptr<Plan> plan(const std::vector<Span>& spans, const at::Tensor& like,
                              Collective collective = Collective::kAllReduce);
 
   c10::intrusive_ptr<c10d::Work> run_plan(const at::Tensor& tensor,
@@ -55,12 +59,12 @@ class Engine {
   void abort() { lane_->abort(); }
 
  private:
-  Engine(int rank, int world, int64_t scratch_cap, std::unique_ptr<Lane> lane,
+  Engine(Topology topology, int64_t scratch_cap, std::unique_ptr<Lane> lane,
          std::shared_ptr<Watch> watch);
 
   c10::intrusive_ptr<c10d::Work> submit(Job job, std::string_view name);
 
-  const int rank_, world_;
+  const Topology topology_;
   const int64_t scratch_cap_;
   const std::shared_ptr<Watch> watch_;  // outlives the lane, whose last jobs need it
   std::unique_ptr<Lane> lane_;

@@ -1,116 +1,133 @@
 #include "backend/host_lane.h"
 
+#include <ATen/ThreadLocalState.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
+#include "backend/observed.h"
 #include "backend/progress_queue.h"
 #include "codec/cpu/cpu_coder.h"
-#include "collective/sra.h"
-#include "transport/gloo_transport.h"
 #include "transport/mirror_transport.h"
-#include "transport/sever.h"
 
 namespace cgx {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-int64_t nanoseconds_since(Clock::time_point start) {
-  return std::chrono::nanoseconds(Clock::now() - start).count();
-}
-
-class TimedCoder final : public Coder {
- public:
-  explicit TimedCoder(Coder& coder) : coder_(coder) {}
-
-  void run(Pass pass, const Batch& batch) override {
-    const auto start = Clock::now();
-    coder_.run(pass, batch);
-    nanoseconds += nanoseconds_since(start);
-  }
-
-  int64_t nanoseconds = 0;
-
- private:
-  Coder& coder_;
-};
+// Smaller messages cost too many system calls at 10 Gbit/s. And gloo sends only once it hears that
+// the receive is posted, a notice that queues behind earlier data, so several must be open.
+constexpr Pipelining kOverSockets{.message_bytes = 256 << 10, .lag = 3};
+// Small enough to be read from the cache that it was written to.
+constexpr Pipelining kInSharedMemory{.message_bytes = 128 << 10, .lag = 2};
 
 // What the background thread works with.
 struct HostWorker {
-  HostWorker(c10::intrusive_ptr<c10d::Backend> gloo, int threads)
-      : transport(std::move(gloo)), coder(threads) {}
+  HostWorker(HostLinks links, std::chrono::milliseconds timeout, int threads)
+      : links(std::move(links)), timeout(timeout), coder(threads) {}
 
   // `device` is null for a CPU tensor.
   void run(const Job& job, DeviceContext* device) {
-    const auto start = Clock::now();
     if (job.call) job.call->await_peers();
+    const auto start = std::chrono::steady_clock::now();
     try {
-      reduce(job, device);
+      const c10::InferenceMode no_autograd;
+      device ? run_on(*device, job) : run_on_cpu(job);
     } catch (const std::exception& error) {
       if (!job.call) throw;
       std::rethrow_exception(backend_error("cgx: " + job.call->diagnose(error.what(), true)));
     }
-    if (job.meter) job.meter->nanoseconds += nanoseconds_since(start);
-  }
-
-  void reduce(const Job& job, DeviceContext* device) {
-    const c10::InferenceMode no_autograd;
-    if (!scratch.defined() || scratch_bytes < job.plan->scratch_bytes())
-      resize_scratch(job.plan->scratch_bytes());
-    transport.limit_waits(job.timeout);
-    device ? run_on(*device, job) : run_on_cpu(job);
+    const std::chrono::nanoseconds time = std::chrono::steady_clock::now() - start;
+    if (job.meter) job.meter->nanoseconds += time.count();
   }
 
   void run_on_cpu(const Job& job) {
-    const at::Tensor flat = job.tensor.contiguous();
-    const Call call{
-        flat.data_ptr(), job.plan->runs.data(),     scratch.data_ptr<uint8_t>(), job.divisor,
-        job.round,       to_feedback(job.residuals)};
-    TimedCoder timed(coder);
-    scatter_reduce_allgather(*job.plan, call, timed, transport);
-    if (!flat.is_same(job.tensor)) job.tensor.copy_(flat);
-    if (job.meter) job.meter->coding_nanoseconds += timed.nanoseconds;
+    const std::shared_ptr<SharedMemory> memory = job.plan->shared ? shared() : nullptr;
+    const at::Tensor scratch = prepare(job, memory);
+    const int64_t coding = run_observed(job, job.plan->runs.data(), scratch.data_ptr<uint8_t>(),
+                                        coder, {*links.inner, *links.cross, memory.get()});
+    if (job.meter) job.meter->coding_nanoseconds += coding;
   }
 
   void run_on(DeviceContext& device, const Job& job) {
+    const at::Tensor mirror = prepare(job, nullptr);
     const c10::StreamGuard on_side_stream(device.stream());
-    MirrorTransport mirror(transport, scratch, device.reserve(*job.plan));
-    device.run(job, mirror);
+    const at::Tensor& scratch = device.reserve(*job.plan);
+    MirrorTransport inner(*links.inner, mirror, scratch), cross(*links.cross, mirror, scratch);
+    device.run(job, {inner, cross});
     device.stream().synchronize();  // so that the work's waiters need no event
   }
 
-  void resize_scratch(int64_t bytes) {
-    transport.use(scratch = at::Tensor());  // the old one goes first, or both could exceed the cap
-    transport.use(scratch = at::empty({bytes}, at::kByte));
-    scratch_bytes = bytes;
+  // Returns the job's scratch memory, after pointing the transports to it.
+  at::Tensor prepare(const Job& job, const std::shared_ptr<SharedMemory>& memory) {
+    const auto limit = job.timeout != kNoTimeout ? job.timeout : timeout.load();
+    const int64_t bytes = job.plan->scratch_bytes;
+    scratch_bytes = std::max(scratch_bytes.load(), bytes);
+    if (!memory && (!own_scratch.defined() || own_scratch.numel() < bytes)) {
+      release_scratch();  // first, or both could exceed the cap
+      own_scratch = at::empty({bytes}, at::kByte);
+    }
+    at::Tensor scratch = own_scratch;
+    if (memory) {
+      memory->set_timeout(limit);
+      scratch = at::from_blob(memory->data(), {memory->capacity()}, [memory](void*) {}, at::kByte);
+    }
+    links.inner->use(scratch, limit), links.cross->use(scratch, limit);
+    return scratch;
   }
 
-  GlooTransport transport;
+  void release_scratch() {
+    own_scratch.reset();
+    links.inner->use({}, {}), links.cross->use({}, {});
+  }
+
+  std::shared_ptr<SharedMemory> shared() {
+    const std::lock_guard lock(mutex);
+    return links.shared;
+  }
+
+  void interrupt() {
+    links.inner->interrupt(), links.cross->interrupt();
+    if (const auto memory = shared()) memory->interrupt();
+  }
+
+  // Makes the peers' waits fail, except those in MPI.
+  void close() {
+    links.inner->close(), links.cross->close();
+    release_scratch();
+    scratch_bytes = 0;
+    const std::lock_guard lock(mutex);
+    if (const auto memory = std::move(links.shared)) memory->close();
+  }
+
+  HostLinks links;
+  std::mutex mutex;  // for links.shared
+  std::atomic<std::chrono::milliseconds> timeout;
   cpu::CpuCoder coder;
-  at::Tensor scratch;
+  at::Tensor own_scratch;
   std::atomic<int64_t> scratch_bytes = 0;
 };
 
 class HostLane final : public Lane {
  public:
-  HostLane(const c10::intrusive_ptr<c10d::Backend>& gloo, std::shared_ptr<HostWorker> worker,
-           KernelLoader loader)
-      : breaker_(severing(gloo)),
-        worker_(worker),
+  HostLane(int rank, std::shared_ptr<HostWorker> worker, KernelLoader loader)
+      : worker_(worker),
         contexts_(std::move(loader)),
-        queue_(gloo->getRank(), [worker] { worker->transport.close(); }) {}
+        queue_(rank, [worker] { worker->close(); }) {}
 
   std::function<void()> breaker() const override {
-    return [sever = breaker_, weak = std::weak_ptr(worker_)] {
-      sever();
-      if (const auto worker = weak.lock()) worker->transport.interrupt();
+    return [weak = std::weak_ptr(worker_)] {
+      if (const auto worker = weak.lock()) worker->interrupt();
     };
   }
+
   Watch::Channel channel() const override { return Watch::kOverGloo; }
 
-  // Smaller messages cost too many system calls at 10 Gbit/s. And gloo sends only once it hears
-  // that the receive is posted, a notice that queues behind earlier data, so several must be open.
-  Pipelining pipelining() const override { return {.message_bytes = 256 << 10, .lag = 3}; }
+  Resources resources(c10::Device device, int64_t scratch_cap) override {
+    const HostLinks& links = worker_->links;
+    if (!device.is_cpu() || !links.may_share) return {scratch_cap, kOverSockets};
+    return {scratch_cap, links.is_one_host ? kInSharedMemory : kOverSockets, true,
+            [this](int64_t bytes) { return reserve_shared(bytes); }};
+  }
+
   int64_t scratch_bytes() const override { return worker_->scratch_bytes; }
 
   c10::intrusive_ptr<c10d::Work> submit(Job job) override {
@@ -121,45 +138,59 @@ class HostLane final : public Lane {
       job.ready = mark(current_stream(result.device()));
     }
     const std::shared_ptr<Watch> watch = job.call ? job.call->watch() : nullptr;
-    return queue_.submit(result, watch, [worker = worker_, job = std::move(job), device] {
+    // A profiler sees only threads that take over its state.
+    std::optional<at::ThreadLocalState> profiled;
+    if (at::hasThreadLocalCallbacks()) profiled.emplace();
+    return queue_.submit(result, watch, [worker = worker_, job = std::move(job), device, profiled] {
+      std::optional<at::ThreadLocalStateGuard> as_the_caller;
+      if (profiled) as_the_caller.emplace(*profiled);
       worker->run(job, device.get());
     });
   }
 
   c10::intrusive_ptr<c10d::Work> pending() override { return queue_.pending(); }
 
-  void set_timeout(std::chrono::milliseconds timeout) override {
-    worker_->transport.set_timeout(timeout);
-  }
+  void set_timeout(std::chrono::milliseconds timeout) override { worker_->timeout = timeout; }
 
   void shutdown() override {
     if (!queue_.stop()) return;
     std::call_once(released_, [&] {
-      worker_->transport.close();
-      worker_->resize_scratch(0);
+      worker_->close();
       contexts_.clear();
     });
   }
 
   void abort() override {
-    worker_->transport.interrupt();
+    worker_->interrupt();
     shutdown();
   }
 
  private:
-  const std::function<void()> breaker_;
+  bool reserve_shared(int64_t bytes) {
+    const std::shared_ptr<SharedMemory> memory = worker_->shared();
+    if (!memory) return false;
+    const bool granted = memory->reserve(bytes);
+    if (!granted && !warned_.exchange(true)) {
+      TORCH_WARN("cgx: /dev/shm has no room for ", ceil_div<int64_t>(bytes, 1 << 20),
+                 " MiB, so the ranks of this host use gloo, which is slower: enlarge it (docker ",
+                 "run --shm-size), or set CGX_INNER_COMMUNICATOR_TYPE=GLOO");
+    }
+    return granted;
+  }
+
   std::shared_ptr<HostWorker> worker_;
   DeviceContexts contexts_;
   ProgressQueue queue_;
   std::once_flag released_;
+  std::atomic<bool> warned_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Lane> make_host_lane(c10::intrusive_ptr<c10d::Backend> gloo, int threads,
-                                     KernelLoader loader) {
-  return std::make_unique<HostLane>(gloo, std::make_shared<HostWorker>(gloo, threads),
-                                    std::move(loader));
+std::unique_ptr<Lane> make_host_lane(int rank, HostLinks links, std::chrono::milliseconds timeout,
+                                     int threads, KernelLoader loader) {
+  return std::make_unique<HostLane>(
+      rank, std::make_shared<HostWorker>(std::move(links), timeout, threads), std::move(loader));
 }
 
 }  // namespace cgx

@@ -1,15 +1,21 @@
-// Compressed calls over gloo: a background thread codes, and gloo's own thread moves bytes. A
-// device's tensors are coded on the device, and only their messages pass through host memory.
+// Compressed calls through host memory, on a background thread. A device's tensors are coded on the
+// device, and only their messages pass through the host.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include "backend/device_context.h"
+#include "transport/host_transport.h"
+#include "transport/shared_memory.h"
 
 namespace cgx {
 
-// `gloo` must be used for nothing else.
-std::unique_ptr<Lane> make_host_lane(c10::intrusive_ptr<c10d::Backend> gloo, int threads,
-                                     KernelLoader loader);
+struct HostLinks {
+  std::shared_ptr<HostTransport> inner, cross;  // may be the same one
+  bool may_share;                               // see Resources
+  std::shared_ptr<SharedMemory> shared;         // if null, or too small, `inner` serves
+  bool is_one_host;
+};
+
+std::unique_ptr<Lane> make_host_lane(int rank, HostLinks links, std::chrono::milliseconds timeout,
+                                     int threads, KernelLoader loader);
 
 }  // namespace cgx

@@ -1,4 +1,4 @@
-// A lane runs a group's compressed calls over one stock backend, in the order of submission.
+// A lane runs a group's compressed calls over one set of links, in the order of submission.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -11,7 +11,7 @@
 
 namespace cgx {
 
-// Time that a caller's jobs took, without the time that they waited in the queue.
+// Time that a caller's jobs took, without the time that they waited in the queue or for late peers.
 struct Meter {
   std::atomic<int64_t> nanoseconds{0};
   std::atomic<int64_t> coding_nanoseconds{0};
@@ -23,13 +23,13 @@ struct Residuals {
 
   // Throws unless they fit `tensor`.
   void check(const at::Tensor& tensor) const {
-    for (const at::Tensor& each : {old_values, new_values, loss_scale}) {
+    const auto fits = [&](const at::Tensor& each, int64_t length) {
       TORCH_CHECK_VALUE(each.scalar_type() == at::kFloat && each.is_contiguous() &&
-                            each.device() == tensor.device() &&
-                            each.numel() == (each.is_same(loss_scale) ? 1 : tensor.numel()),
+                            each.device() == tensor.device() && each.numel() == length,
                         "cgx: residuals of ", each.numel(), " ", each.toString(),
                         " values do not fit ", tensor.numel(), " values on ", tensor.device());
-    }
+    };
+    fits(old_values, tensor.numel()), fits(new_values, tensor.numel()), fits(loss_scale, 1);
   }
 };
 
@@ -45,7 +45,7 @@ struct Job {
   int divisor;
   uint64_t round;
   std::shared_ptr<Meter> meter;                    // may be null
-  std::chrono::milliseconds timeout = kNoTimeout;  // of each wait on gloo, if not the group's
+  std::chrono::milliseconds timeout = kNoTimeout;  // of each wait on the host, if not the group's
   std::optional<Residuals> residuals = {};
   std::shared_ptr<Watch::Call> call = nullptr;  // null if calls are not checked
   std::shared_ptr<c10::Event> ready = nullptr;  // for a device's tensor; the lane records it
@@ -64,11 +64,11 @@ class Lane {
  public:
   virtual ~Lane() = default;
 
-  // Ends the waits of the lane's stock backend, for good. It does not keep that backend alive.
+  // Ends the waits of the lane's transports, for good. It does not keep them alive.
   virtual std::function<void()> breaker() const = 0;
   virtual Watch::Channel channel() const = 0;
 
-  virtual Pipelining pipelining() const = 0;
+  virtual Resources resources(c10::Device device, int64_t scratch_cap) = 0;
   virtual int64_t scratch_bytes() const = 0;
 
   // Does not wait for peers. Throws if the lane has failed or is shut down.

@@ -13,14 +13,18 @@ class LocalPass {
   LocalPass(const Span& span, const at::Tensor& like, int rank, int world, int owner,
             std::unique_ptr<Coder> coder);
 
-  int64_t slot_bytes() const { return plan_.slot_bytes; }
+  int64_t slot_bytes() const { return layer_.bytes; }
 
-  // `inbox` and `outbox` are bytes, of shape (world, slot_bytes).
+  // `inbox` and `outbox` are bytes, of shape (world, slot_bytes). All but a sum's inbox use the
+  // owner's slot alone.
   void run(Pass pass, const at::Tensor& data, const at::Tensor& inbox, const at::Tensor& outbox,
-           int divisor, const std::optional<Residuals>& residuals);
+           const Sum& sum, const std::optional<Residuals>& residuals);
 
  private:
-  Plan plan_;
+  const int rank_, world_, owner_;
+  const int64_t length_;
+  const DType dtype_;
+  WholeLayer layer_;
   at::Tensor runs_;
   std::unique_ptr<Coder> coder_;
 };

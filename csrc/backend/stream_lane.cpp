@@ -81,7 +81,9 @@ class StreamLane final : public Lane {
 
   // Each exchange costs tens of microseconds on the host, so pieces are large. Coding is so much
   // faster than any link that one piece of lead hides it.
-  Pipelining pipelining() const override { return {.message_bytes = 4 << 20, .lag = 1}; }
+  Resources resources(c10::Device, int64_t scratch_cap) override {
+    return {scratch_cap, {.message_bytes = 4 << 20, .lag = 1}};
+  }
   int64_t scratch_bytes() const override { return contexts_.largest_scratch(); }
 
   c10::intrusive_ptr<c10d::Work> submit(Job job) override {
@@ -131,7 +133,7 @@ class StreamLane final : public Lane {
     const c10::InferenceMode no_autograd;
     NcclTransport transport(*nccl_, context.reserve(*job.plan));
     try {
-      context.run(job, transport, started);
+      context.run(job, {transport, transport}, started);
     } catch (const std::exception& error) {
       refusal_ = c10::str(kUnusable, "a compressed all_reduce failed: ", error.what());
       throw;

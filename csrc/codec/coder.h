@@ -1,4 +1,4 @@
-// What a collective asks of a device: three passes over a batch of segments.
+// What a collective asks of a device: four passes over a batch of segments.
 #pragma once
 
 #include "codec/format.h"
@@ -15,10 +15,10 @@ struct Run {
   int64_t stride;    // values from one segment to the next
   uint64_t key;      // see layer_key
   uint64_t uses;     // the layer's use count, less the batch's round
-  int wire_offset;   // within a rank's slot
+  int wire_offset;   // within a box, or within a rank's slot
   int first;         // how many of the batch's segments come before this run
   int count;
-  int owner;
+  int owner;  // the share that it belongs to, which chooses the result's random bits
 };
 
 // Error feedback. A rank quantizes each value once, as a sender or as its owner, so one residual
@@ -36,7 +36,22 @@ CGX_INLINE float new_residual(float wanted, float sent, float inverse_scale) {
   return residual - residual == 0.f ? residual : 0.f;  // an infinite one would never go away
 }
 
-// `inbox` and `outbox` each have one slot of `slot_bytes` per rank.
+// What becomes of an fp16 sum beyond its bound, which is the sum of the ranks' ranges.
+enum class Overflow : uint8_t {
+  kCannot,  // an average has no need of the bound
+  kMark,    // see overflow_limits
+  kClamp,   // for a partial sum, whose noise would otherwise widen the bound of the whole
+};
+
+struct Sum {
+  float divisor = 1;
+  Overflow overflow = Overflow::kCannot;
+  float first_weight = 1;  // of rank 0's term. Only for fp16, and if that is not this rank.
+};
+
+CGX_INLINE bool is_power_of_two(float x) { return bit_cast<uint32_t>(x) << 9 == 0; }
+
+// For sums, `inbox` has one slot of `slot_bytes` per rank.
 struct Batch {
   const Run* runs;
   int run_count;
@@ -48,9 +63,10 @@ struct Batch {
   int64_t slot_bytes;
   int rank;
   int world;
-  int divisor;
+  Sum sum;
   uint64_t round;
   Feedback feedback = {};
+  int first_sender = 0;  // added to a rank to choose the random bits of what it sends
 };
 
 // One segment of a batch.
@@ -83,24 +99,29 @@ CGX_INLINE int64_t offset_of(const Segment& segment) {
   return segment.run->offset + (segment.position - segment.run->position);
 }
 
-// The segment's bytes in `rank`'s slot of the inbox or the outbox.
-template <class Byte>
-CGX_INLINE Byte* bytes_in(Byte* box, int rank, const Batch& batch, const Segment& segment) {
-  return box + rank * batch.slot_bytes + segment.wire_offset;
+// The segment's bytes in `rank`'s slot of the inbox.
+CGX_INLINE const uint8_t* bytes_from(int rank, const Batch& batch, const Segment& segment) {
+  return batch.inbox + rank * batch.slot_bytes + segment.wire_offset;
 }
 
-CGX_INLINE uint32_t key_of(const Batch& batch, const Segment& segment, int sender, Stage stage) {
-  return segment_key(segment.run->key, segment.run->uses + batch.round, sender, stage,
-                     segment.position);
+// For the values that `rank` sends towards the segment's owner, and for the result.
+CGX_INLINE uint32_t scatter_key(const Batch& batch, const Segment& segment, int rank) {
+  return segment_key(segment.run->key, segment.run->uses + batch.round, batch.first_sender + rank,
+                     Stage::kScatter, segment.position);
+}
+
+CGX_INLINE uint32_t gather_key(const Batch& batch, const Segment& segment) {
+  return segment_key(segment.run->key, segment.run->uses + batch.round, segment.run->owner,
+                     Stage::kGather, segment.position);
 }
 
 enum class Pass : uint8_t {
-  // Codes this rank's values into the outbox slot of each segment's owner.
+  // Codes this rank's values into the outbox.
   kEncode,
   // For segments that this rank owns: adds the peers' inbox slots and its own values in rank
-  // order, divides, codes the result into its own outbox slot, and decodes that into the tensor.
+  // order, divides, codes the result into the outbox, and decodes that into the tensor.
   kReduce,
-  // Decodes the inbox slot of each segment's owner into the tensor.
+  // Decodes the inbox into the tensor.
   kDecode,
   // As kReduce, but only stores the result in the tensor, and never codes it.
   kSum,

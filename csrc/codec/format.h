@@ -38,14 +38,18 @@ struct ValueRange {
 
 // Decoding clamps to fp16's range, which would hide an overflow. So a sum beyond that range becomes
 // infinite, unless `bound`, the sum of the ranks' ranges, proves that only noise took it there.
-CGX_INLINE ValueRange overflow_limits(ValueRange bound, int divisor) {
-  const float by = static_cast<float>(divisor);
+CGX_INLINE ValueRange overflow_limits(ValueRange bound, float by) {
   return {bound.low / by <= -kFloat16Overflow ? -kFloat16Overflow : -infinity(),
           bound.high / by >= kFloat16Overflow ? kFloat16Overflow : infinity()};
 }
 
 CGX_INLINE float mark_overflow(float sum, ValueRange limits) {
   return sum >= limits.high ? infinity() : sum <= limits.low ? -infinity() : sum;
+}
+
+// NaN stays NaN.
+CGX_INLINE float clamp_to(float sum, ValueRange limits) {
+  return sum > limits.high ? limits.high : sum < limits.low ? limits.low : sum;
 }
 
 // A sum that is not coded again. Storing clamps, so an infinity must become NaN, as coding makes

@@ -2,53 +2,14 @@
 
 #include <algorithm>
 #include <climits>
-#include <deque>
 #include <set>
 #include <stdexcept>
 #include <string>
 
+#include "collective/schedule.h"
+
 namespace cgx {
 namespace {
-
-// Each owner's runs, in buffer order.
-using Shares = std::vector<std::deque<Run>>;
-
-// Appends a span to the buffer.
-void deal(const Span& span, Plan& plan, Shares& shares) {
-  if (span.length < 0) {
-    throw std::invalid_argument("a span cannot have " + std::to_string(span.length) + " values");
-  }
-  if (span.owner >= plan.world) {
-    throw std::invalid_argument("the group has no rank " + std::to_string(span.owner));
-  }
-  const int64_t owners = span.owner < 0 ? plan.world : 1;
-  const int64_t length = segment_length(span.coding);
-  const int64_t whole = span.length / length;
-  const auto add = [&](int64_t first, int64_t count, int64_t values) {
-    Run run{};
-    run.layout = make_layout(span.coding, plan.dtype, static_cast<int>(values), span.row_width);
-    run.position = first * length;
-    run.offset = plan.length + run.position;
-    run.stride = length * owners;
-    run.key = layer_key(span.seed, span.number);
-    run.uses = span.uses;
-    run.count = static_cast<int>(count);
-    run.owner = std::max(span.owner, 0) + static_cast<int>((span.number % owners + first) % owners);
-    shares[run.owner].push_back(run);
-
-    const int gathers = plan.collective == Collective::kAllReduce ? plan.world - 1 : 0;
-    const int64_t copies = run.owner == plan.rank ? gathers : 1;
-    plan.span_bytes.back() += count * run.layout.bytes;
-    plan.bytes_sent += copies * count * run.layout.bytes;
-    plan.bytes_uncompressed += copies * count * values * size_of(plan.dtype);
-  };
-  plan.span_bytes.push_back(0);
-  for (int64_t first = 0; first < std::min(whole, owners); ++first) {
-    add(first, ceil_div(whole - first, owners), length);
-  }
-  if (span.length % length != 0) add(whole, 1, span.length % length);
-  plan.length += span.length;
-}
 
 std::string describe(const Coding& coding) {
   if (coding.codec == Codec::kExact) return "exact";
@@ -75,88 +36,128 @@ void summarize(const std::vector<Span>& spans, Plan& plan) {
   if (!spans.empty()) plan.summary += "seed " + std::to_string(spans[0].seed);
 }
 
-// Sets the lag and returns the most bytes that an owner's share of a piece may have.
-int64_t fit_pipeline(const Shares& shares, const Topology& topology, Plan& plan) {
-  int64_t largest = 0;
-  for (const auto& share : shares) {
-    for (const Run& run : share) largest = std::max<int64_t>(largest, run.layout.bytes);
+// Within the host, then across hosts, leaving out a level that no rank needs.
+std::vector<Level> levels_of(const Grid& grid, const Topology& topology, DType dtype) {
+  const bool has_inner = grid.largest_host > 1, has_cross = grid.hosts > 1;
+  const float between = has_cross ? headroom(dtype, grid.largest_host) : 1.f;
+  std::vector<Level> levels;
+  if (has_inner) {
+    levels.push_back({.link = Link::kInner,
+                      .algorithm = topology.inner,
+                      .members = grid.neighbours,
+                      .index = grid.place,
+                      .most_members = grid.largest_host,
+                      .owners = grid.rails,
+                      .first_share = 0,
+                      .shares_each = grid.hosts,
+                      .first_sender = grid.ranks_before_host,
+                      .exact = !topology.compress_inner,
+                      .is_last = !has_cross,
+                      .divisor = between});
   }
-  const int64_t slots_per_piece = int64_t{Plan::kAreas} * plan.world;
-  for (plan.lag = topology.pipelining.lag; plan.lag >= 0; --plan.lag) {
-    const int64_t room = topology.scratch_cap / ((plan.lag + 1) * slots_per_piece);
-    if (room >= largest) return std::clamp(topology.pipelining.message_bytes, largest, room);
+  if (has_cross) {
+    levels.push_back({.link = Link::kCross,
+                      .algorithm = topology.cross,
+                      .members = grid.rail,
+                      .index = grid.host,
+                      .most_members = grid.hosts,
+                      .owners = grid.hosts,
+                      .first_share = grid.place * grid.hosts,
+                      .shares_each = 1,
+                      .first_sender = has_inner ? topology.world() : 0,
+                      .exact = false,
+                      .is_last = true,
+                      .divisor = 1 / between});
   }
-  throw std::invalid_argument(
-      "CGX_FUSION_BUFFER_SIZE_MB=" + std::to_string(topology.scratch_cap >> 20) +
-      " is too little scratch memory for " + std::to_string(plan.world) +
-      " ranks: set it to at least " +
-      std::to_string(ceil_div<int64_t>(largest * slots_per_piece, 1 << 20)));
+  return levels;
 }
 
-// Moves up to `room` bytes of segments from the front of `share` to the plan. Returns their size.
-int take(std::deque<Run>& share, int64_t room, Plan& plan, RunRange& range) {
-  int bytes = 0;
-  while (!share.empty() && share.front().layout.bytes <= room - bytes) {
-    Run& rest = share.front();
-    Run run = rest;
-    run.count = static_cast<int>(std::min<int64_t>(rest.count, (room - bytes) / rest.layout.bytes));
-    run.wire_offset = bytes;
-    run.first = range.segments;
-    plan.runs.push_back(run);
-    ++range.count;
-    range.segments += run.count;
-    bytes += run.count * run.layout.bytes;
+int exchanges_of(const Level& level) {
+  return level.algorithm == Algorithm::kRing ? level.most_members - 1 : 1;
+}
 
-    rest.offset += run.count * rest.stride;
-    rest.position += run.count * rest.stride;
-    rest.count -= run.count;
-    if (rest.count == 0) share.pop_front();
+// Sets the lag, and the most that a share may have in a piece. Both are the same on all ranks, so
+// they must not depend on whether this host gets its shared memory.
+void fit_pipeline(const Grid& grid, const Resources& resources, Size smallest, int most_exchanges,
+                  Scratch::Needs& needs, int world) {
+  const auto bytes_with = [&](int64_t message) {
+    const int64_t exact = needs.exact_inner ? std::max(8 * message, smallest.exact) : INT64_MAX;
+    needs.part = {message, exact};
+    const bool shares = resources.may_share && needs.lag > 0;
+    return std::max(Scratch(grid, needs, false).own_bytes, Scratch(grid, needs, shares).own_bytes);
+  };
+  const int64_t cap = std::min<int64_t>(resources.scratch_cap, INT_MAX);  // see Run::wire_offset
+  // A ring's many stages keep enough pieces in flight by themselves.
+  needs.lag = ceil_div(resources.pipelining.lag, most_exchanges);
+  while (bytes_with(smallest.coded) > cap) {
+    if (needs.lag-- > 0) continue;
+    needs.lag = 0;
+    throw std::invalid_argument(
+        "CGX_FUSION_BUFFER_SIZE_MB=" + std::to_string(resources.scratch_cap >> 20) +
+        " is too little scratch memory for " + std::to_string(world) +
+        " ranks: set it to at least " +
+        std::to_string(ceil_div<int64_t>(bytes_with(smallest.coded), 1 << 20)));
   }
-  return bytes;
+  int64_t message = std::max(resources.pipelining.message_bytes, smallest.coded);
+  while (bytes_with(message) > cap) message = std::max(message * 7 / 8, smallest.coded);
 }
 
 }  // namespace
 
-Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology,
-               Collective collective) {
+Plan make_plan(std::vector<Span> spans, DType dtype, const Topology& topology,
+               const Resources& resources, Collective collective) {
+  const bool gathers = collective == Collective::kAllReduce;
+  const Grid grid(topology, !gathers);
   Plan plan{};
   plan.collective = collective;
   plan.dtype = dtype;
-  plan.rank = topology.rank;
-  plan.world = topology.world;
-  Shares shares(plan.world);
-  for (const Span& span : spans) deal(span, plan, shares);
+  plan.world = topology.world();
+  Shares shares(grid.shares(), dtype);
+  for (Span& span : spans) {
+    if (span.owner >= plan.world || (span.owner >= 0 && grid.share_of[span.owner] < 0)) {
+      throw std::invalid_argument("rank " + std::to_string(span.owner) + " can own no segments");
+    }
+    if (grid.hosts == 1 && !topology.compress_inner) span.coding = {};
+    plan.span_bytes.push_back(shares.add(span, span.owner < 0 ? -1 : grid.share_of[span.owner]));
+  }
+  plan.length = shares.length();
   if (plan.world == 1) return plan;
   summarize(spans, plan);
+  if (shares.empty()) return plan;
 
-  const int64_t room = fit_pipeline(shares, topology, plan);
-  while (std::any_of(shares.begin(), shares.end(), [](auto& share) { return !share.empty(); })) {
-    Piece& piece = plan.pieces.emplace_back();
-    piece.bytes.resize(plan.world);
-    piece.own.begin = static_cast<int>(plan.runs.size());
-    piece.bytes[plan.rank] = take(shares[plan.rank], room, plan, piece.own);
-    piece.others.begin = static_cast<int>(plan.runs.size());
-    for (int owner = 0; owner < plan.world; ++owner) {
-      if (owner != plan.rank) piece.bytes[owner] = take(shares[owner], room, plan, piece.others);
-      plan.slot_bytes = std::max<int64_t>(plan.slot_bytes, piece.bytes[owner]);
-    }
+  const std::vector<Level> levels = levels_of(grid, topology, dtype);
+  Scratch::Needs needs{{}, levels[0].exact, 0, 0, INT_MAX};
+  int most_exchanges = 1;
+  for (const Level& level : levels) {
+    if (gathers) needs.gather_stages += exchanges_of(level);
+    most_exchanges = std::max(most_exchanges, exchanges_of(level));
   }
-  plan.lag = std::clamp(static_cast<int>(plan.pieces.size()) - 1, 0, plan.lag);
-  return plan;
-}
+  fit_pipeline(grid, resources, shares.largest_segment(), most_exchanges, needs, plan.world);
 
-Plan make_single_owner_plan(const Span& span, DType dtype, int rank, int world, int owner) {
-  Plan plan{};
-  plan.dtype = dtype;
-  plan.world = 1;
-  Shares shares(1);
-  deal(span, plan, shares);
-  Piece& piece = plan.pieces.emplace_back();
-  plan.slot_bytes = take(shares[0], INT_MAX, plan, piece.own);
-  if (!shares[0].empty()) throw std::invalid_argument("one piece holds at most 2 GiB");
-  for (Run& run : plan.runs) run.owner = owner;
-  plan.rank = rank;
-  plan.world = world;
+  std::vector<std::vector<Part>> pieces;
+  while (!shares.empty()) pieces.push_back(shares.take(needs.part));
+  needs.part = {};
+  for (const auto& parts : pieces) {
+    for (const Part& part : parts) needs.part = larger(needs.part, part.size);
+  }
+  needs.pieces = static_cast<int>(pieces.size());
+  plan.lag = needs.lag = std::min(needs.lag, std::max(needs.pieces - 1, 1));
+  plan.shared = resources.reserve_shared && plan.lag > 0 && grid.neighbours.size() > 1 &&
+                resources.reserve_shared(Scratch(grid, needs, true).host_bytes);
+  const Scratch scratch(grid, needs, plan.shared);
+  plan.scratch_bytes = scratch.own_bytes;
+
+  for (auto& parts : pieces) {
+    Schedule schedule(plan, scratch, std::move(parts));
+    for (const Level& level : levels) {
+      (level.algorithm == Algorithm::kRing ? ring::scatter : sra::scatter)(level, schedule);
+    }
+    if (!gathers) continue;
+    for (auto level = levels.rbegin(); level != levels.rend(); ++level) {
+      (level->algorithm == Algorithm::kRing ? ring::gather : sra::gather)(*level, schedule);
+    }
+    schedule.decode_results(grid.share_of[topology.rank]);
+  }
   return plan;
 }
 

@@ -1,30 +1,18 @@
-// How one buffer is cut into segments, dealt to owners and grouped into pipeline pieces.
+// What one rank codes and sends for one buffer, piece by piece.
 #pragma once
 
+#include <functional>
 #include <string>
-#include <vector>
 
-#include "codec/coder.h"
+#include "collective/shares.h"
+#include "collective/topology.h"
+#include "transport/transport.h"
 
 namespace cgx {
 
-// One layer of a flat buffer. Spans follow one another without gaps.
-//
-// A segment's owner and random bits depend on its layer and its position there, never on where
-// the layer lies in the buffer. So results stay the same when DDP rebuilds its buckets.
-struct Span {
-  int64_t length = 0;
-  int64_t row_width = 0;  // rows that are zero on every rank stay zero; 0 for no rows
-  Coding coding;
-  uint64_t seed = 0;
-  uint64_t number = 0;  // its first segment belongs to rank number % world
-  uint64_t uses = 0;    // how often it was reduced before, less the call's round
-  int owner = -1;       // the rank that owns all of it, or -1 to deal its segments
-};
-
 enum class Collective {
   kAllReduce,
-  // Each owner gets its own segments' result, after one quantization. The rest is left as it was.
+  // Each owner gets its own segments' result. The rest of its buffer may hold partial sums.
   kReduceScatter,
 };
 
@@ -34,35 +22,46 @@ struct Pipelining {
   int lag;  // see Plan
 };
 
-struct Topology {
-  int rank;
-  int world;
+// All but `reserve_shared` must be the same on every rank.
+struct Resources {
   int64_t scratch_cap;
   Pipelining pipelining;
+  bool may_share = false;
+  // Whether this host's shared memory has that many bytes. Its ranks must get the same answer.
+  std::function<bool(int64_t)> reserve_shared = nullptr;
 };
 
-struct RunRange {
-  int begin = 0;
-  int count = 0;
-  int segments = 0;
+// One batch for the coder. The boxes are offsets into the scratch memory.
+struct Operation {
+  Pass pass;
+  RunRange runs;
+  int64_t inbox = 0, outbox = 0, slot_bytes = 0;
+  int rank = 0, world = 1, first_sender = 0;
+  float divisor = 1, first_weight = 1;
+  bool completes_sum = false;  // if so, the call's divisor applies too
 };
 
-struct Piece {
-  RunRange own, others;
-  std::vector<int> bytes;  // of each owner's share
+enum class Link { kNone, kInner, kCross };
+
+// One stage of one piece: it waits for the messages of the stage before, codes, and starts its own.
+struct Step {
+  std::vector<Operation> ops;
+  Link link = Link::kNone;
+  std::vector<Message> sends, receives;
 };
 
-// Every rank derives the same pieces from the same spans, so no size is ever negotiated.
+// Every rank derives the same pieces and stages from the same spans, so no size is ever negotiated.
 struct Plan {
   Collective collective = Collective::kAllReduce;
   DType dtype;
   int64_t length = 0;
-  int rank;
   int world;
   std::vector<Run> runs;
-  std::vector<Piece> pieces;
-  int64_t slot_bytes = 0;  // the largest share
-  int lag = 0;             // how many pieces each stage of the pipeline trails the one before
+  std::vector<std::vector<Step>> pieces;
+  int lag = 0;  // how many pieces each stage of the pipeline trails the one before
+
+  bool shared = false;        // whether the scratch memory is the host's shared memory
+  int64_t scratch_bytes = 0;  // what this rank uses of it
 
   // For comparing ranks' plans: a hash of the spans, and their codings in words.
   uint64_t digest = 0;
@@ -71,18 +70,11 @@ struct Plan {
   std::vector<int64_t> span_bytes;  // each span's size on the wire
   int64_t bytes_sent = 0;           // by this rank, in one call
   int64_t bytes_uncompressed = 0;   // the same, had it sent the values as they are
-
-  // Each piece in flight has three areas of one slot per rank.
-  static constexpr int kAreas = 3;
-  int64_t area_bytes() const { return world * slot_bytes; }
-  int64_t scratch_bytes() const { return (lag + 1) * kAreas * area_bytes(); }
+  int64_t bytes_across_hosts = 0;   // of those sent
 };
 
 // Throws std::invalid_argument for a bad span, or a cap too small for this many ranks.
-Plan make_plan(const std::vector<Span>& spans, DType dtype, const Topology& topology,
-               Collective collective = Collective::kAllReduce);
-
-// One layer as a single piece that `owner` reduces alone.
-Plan make_single_owner_plan(const Span& span, DType dtype, int rank, int world, int owner);
+Plan make_plan(std::vector<Span> spans, DType dtype, const Topology& topology,
+               const Resources& resources, Collective collective = Collective::kAllReduce);
 
 }  // namespace cgx

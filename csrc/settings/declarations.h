@@ -13,15 +13,7 @@ namespace cgx::settings {
 // Who asks. Only the defaults differ.
 enum class Use { kHook, kCall, kBackend };
 
-enum class Kind { kBits, kInteger, kFlag, kChoice, kFraction };
-
-enum class Support {
-  kFull,
-  // It would change the numbers, so anything but the default is refused.
-  kRefused,
-  // It would only change the route that bytes take, so it is checked and draws a warning.
-  kNoEffect,
-};
+enum class Kind { kBits, kInteger, kFlag, kChoice, kFraction, kText };
 
 struct Declaration {
   std::string_view variable;
@@ -32,7 +24,6 @@ struct Declaration {
   std::string_view choices = {};  // separated by spaces
   uint64_t min = 0;
   uint64_t max = 0;
-  Support support = Support::kFull;
 };
 
 constexpr int kExactBits = 32;
@@ -41,6 +32,8 @@ constexpr int kSmallestCompressed = 16;
 // In the order of kDeclarations.
 enum Id {
   kBits,
+  kMaxError,
+  kMinBits,
   kCodec,
   kBucketSize,
   kStochastic,
@@ -55,7 +48,14 @@ enum Id {
 inline constexpr Declaration kDeclarations[] = {
     {.variable = "CGX_COMPRESSION_QUANTIZATION_BITS", .key = "bits", .kind = Kind::kBits,
      .defaults = {"4", "4", "32"},
-     .help = "Bits per value."},
+     .help = "Bits per value. auto lets the DDP hook choose them by the link's speed."},
+    {.variable = "CGX_COMPRESSION_MAX_ERROR", .key = "max_error", .kind = Kind::kFraction,
+     .defaults = {},
+     .help = "Lets the DDP hook choose each layer's bits by a bound on its relative L2 error."},
+    {.variable = "CGX_COMPRESSION_MIN_BITS", .key = "min_bits", .kind = Kind::kInteger,
+     .defaults = {},
+     .help = "The fewest bits that auto or max_error may choose. Unset: 4 for auto, 1 for max_error.",
+     .min = 1, .max = kMaxBits},
     {.variable = "CGX_COMPRESSION_CODEC", .key = "codec", .kind = Kind::kChoice,
      .defaults = {"hadamard", "maxmin", "maxmin"},
      .help = "hadamard is for gradients, maxmin for arbitrary tensors.",
@@ -96,36 +96,31 @@ inline constexpr Declaration kDeclarations[] = {
      .defaults = {"WARNING"},
      .help = "Level of the cgx_py logger.",
      .choices = "DEBUG INFO WARNING ERROR CRITICAL"},
-
-    {.variable = "CGX_COMPRESSION_MAX_ERROR", .key = "max_error", .kind = Kind::kFraction,
+    {.variable = "CGX_HOST_ID", .key = "", .kind = Kind::kText,
      .defaults = {},
-     .help = "Choose each layer's bits from a bound on its error.",
-     .support = Support::kRefused},
-
+     .help = "Ranks with the same text count as one host. Unset: the same machine and network namespace."},
     {.variable = "CGX_INNER_COMMUNICATOR_TYPE", .key = "", .kind = Kind::kChoice,
-     .defaults = {},
-     .help = "Transport within a host.",
-     .choices = "SHM NCCL GLOO MPI", .support = Support::kNoEffect},
+     .defaults = {"SHM"},
+     .help = "Transport within a host. For CUDA tensors, SHM is NCCL's own.",
+     .choices = "SHM NCCL GLOO MPI"},
     {.variable = "CGX_CROSS_COMMUNICATOR_TYPE", .key = "", .kind = Kind::kChoice,
      .defaults = {},
-     .help = "Transport between hosts.",
-     .choices = "NCCL GLOO MPI", .support = Support::kNoEffect},
+     .help = "Transport between hosts. Unset: NCCL for CUDA tensors, gloo for CPU tensors.",
+     .choices = "NCCL GLOO MPI"},
     {.variable = "CGX_INNER_REDUCTION_TYPE", .key = "", .kind = Kind::kChoice,
      .defaults = {"SRA"},
      .help = "Algorithm within a host.",
-     .choices = "SRA Ring", .support = Support::kNoEffect},
+     .choices = "SRA Ring"},
     {.variable = "CGX_CROSS_REDUCTION_TYPE", .key = "", .kind = Kind::kChoice,
      .defaults = {"SRA"},
      .help = "Algorithm between hosts.",
-     .choices = "SRA Ring", .support = Support::kNoEffect},
+     .choices = "SRA Ring"},
     {.variable = "CGX_INTRA_BROADCAST", .key = "", .kind = Kind::kFlag,
-     .defaults = {},
-     .help = "One rank per host talks across hosts.",
-     .support = Support::kNoEffect},
+     .defaults = {"1"},
+     .help = "1: one rank per host talks across hosts. 0: each takes a share."},
     {.variable = "CGX_INTRA_COMPRESS", .key = "", .kind = Kind::kFlag,
      .defaults = {"1"},
-     .help = "Compress within a host too.",
-     .support = Support::kNoEffect},
+     .help = "Compress within a host too."},
 };
 // clang-format on
 

@@ -59,6 +59,29 @@ std::optional<std::string> integer(std::string_view text, uint64_t min, uint64_t
   return std::to_string(value);
 }
 
+// Shows control characters and bytes that may not be UTF-8.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const unsigned char c : text) {
+    if (c >= ' ' && c <= '~') {
+      shown += static_cast<char>(c);
+    } else {
+      shown += {'\\', 'x', "0123456789abcdef"[c >> 4], "0123456789abcdef"[c & 15]};
+    }
+  }
+  return shown;
+}
+
+std::optional<std::string> fraction(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || !(value > 0 && value < 1)) {
+    return std::nullopt;
+  }
+  return std::string(text);
+}
+
 std::optional<std::string> normalize(const Declaration& setting, std::string_view text) {
   switch (setting.kind) {
     case Kind::kBits:
@@ -74,22 +97,11 @@ std::optional<std::string> normalize(const Declaration& setting, std::string_vie
     case Kind::kChoice:
       return match(match(text, "warn") ? "warning" : text, setting.choices);
     case Kind::kFraction:
-      return std::string(text);  // only refused settings have this kind
+      return fraction(text);
+    case Kind::kText:
+      return printable(text);
   }
   return std::nullopt;
-}
-
-// Shows control characters and bytes that may not be UTF-8.
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const unsigned char c : text) {
-    if (c >= ' ' && c <= '~') {
-      shown += static_cast<char>(c);
-    } else {
-      shown += {'\\', 'x', "0123456789abcdef"[c >> 4], "0123456789abcdef"[c & 15]};
-    }
-  }
-  return shown;
 }
 
 }  // namespace
@@ -97,14 +109,16 @@ std::string printable(std::string_view text) {
 std::string allowed(const Declaration& setting) {
   switch (setting.kind) {
     case Kind::kBits:
-      return "1 to 8, or 32 for exact";
+      return "1 to 8, 32 for exact, or auto";
     case Kind::kInteger:
       if (setting.max == INT64_MAX) return "a whole number from " + std::to_string(setting.min);
       return std::to_string(setting.min) + " to " + std::to_string(setting.max);
     case Kind::kFlag:
       return "1, true, yes or on; 0, false, no or off";
     case Kind::kFraction:
-      return "a fraction";
+      return "a number between 0 and 1, such as 0.1";
+    case Kind::kText:
+      return "any text";
     case Kind::kChoice:
       break;
   }
@@ -119,14 +133,10 @@ std::string allowed(const Declaration& setting) {
 std::string parse(const Declaration& setting, std::string_view name, std::string_view text) {
   const std::string_view bare = strip(text);
   if (bare.empty()) return "";
-  const auto refuse = [&](const std::string& why) {
-    return std::invalid_argument(std::string(name) + "=\"" + printable(text) + "\": " + why);
-  };
   const std::optional<std::string> value = normalize(setting, bare);
-  if (!value) throw refuse("expected " + allowed(setting));
-  if (*value == "auto") throw refuse("not available in this release: use " + allowed(setting));
-  if (setting.support == Support::kRefused && *value != setting.defaults[0]) {
-    throw refuse("not available in this release: leave it unset");
+  if (!value) {
+    throw std::invalid_argument(std::string(name) + "=\"" + printable(text) + "\": expected " +
+                                allowed(setting));
   }
   return *value;
 }

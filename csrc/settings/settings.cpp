@@ -15,8 +15,7 @@ size_t find_key(const std::string& key) {
     const Declaration& setting = kDeclarations[id];
     if (setting.key.empty()) continue;
     if (setting.key == key) return id;
-    if (setting.support == Support::kFull)
-      known.append(known.empty() ? "" : ", ").append(setting.key);
+    known.append(known.empty() ? "" : ", ").append(setting.key);
   }
   throw std::invalid_argument("unknown compression setting \"" + key + "\": expected " + known);
 }
@@ -50,6 +49,11 @@ std::string_view default_of(const Declaration& setting, Use use) {
 Settings::Settings(Use use, const std::map<std::string, std::string>& arguments) : use_(use) {
   for (size_t id = 0; id < values_.size(); ++id) values_[id] = from_environment(id, use);
   *this = with(arguments);
+  const Source bound = values_[kMaxError].source;
+  if (use == Use::kHook && bound != Source::kDefault && bound == values_[kBits].source) {
+    throw std::invalid_argument(describe(kMaxError) + " chooses the bits, but " + describe(kBits) +
+                                " was given too: remove one of them");
+  }
 }
 
 Settings::Settings(Use use, const Snapshot& snapshot) : use_(use) {
@@ -119,8 +123,19 @@ Codec Settings::codec() const {
   return chosen;
 }
 
+int Settings::bits() const {
+  const std::string& text = values_[kBits].text;
+  return std::stoi(text == "auto" ? std::string(default_of(kDeclarations[kBits], use_)) : text);
+}
+
+std::string Settings::adaptive() const {
+  const Value &bits = values_[kBits], &bound = values_[kMaxError];
+  if (bound.source > bits.source) return describe(kMaxError);
+  return bits.text == "auto" ? describe(kBits) : "";
+}
+
 Coding Settings::coding(int64_t length) const {
-  const int bits = static_cast<int>(number(kBits));
+  const int bits = this->bits();
   const uint64_t smallest = std::max<uint64_t>(number(kMinimalSize), kSmallestCompressed);
   if (bits == kExactBits || static_cast<uint64_t>(length) < smallest) return {};
   const bool maxmin = codec() == Codec::kMaxMin;

@@ -38,6 +38,11 @@ class Settings {
   // The codec in effect, which a bucket size or stochastic rounding may have selected.
   Codec codec() const;
 
+  // For auto, the default.
+  int bits() const;
+  // The setting that asks for the bits to be chosen, as the user gave it. Empty if none does.
+  std::string adaptive() const;
+
   // How a tensor or layer with this many values travels.
   Coding coding(int64_t length) const;
 

@@ -1,5 +1,7 @@
 #include "transport/gloo_transport.h"
 
+#include "transport/sever.h"
+
 namespace cgx {
 namespace {
 
@@ -53,7 +55,7 @@ void GlooTransport::wait(const c10::intrusive_ptr<c10d::Work>& work) {
   if (!interrupted_) {
     awaited_ = work;
     lock.unlock();
-    completed = work->wait(wait_limit_ != kNoTimeout ? wait_limit_ : timeout_.load());
+    completed = work->wait(timeout_);
     lock.lock();
     awaited_.reset();
   }
@@ -70,6 +72,7 @@ void GlooTransport::interrupt() {
   const std::lock_guard lock(mutex_);
   interrupted_ = true;
   if (awaited_) awaited_->abort();
+  if (gloo_) sever(*gloo_);
 }
 
 }  // namespace cgx

@@ -29,4 +29,14 @@ class Transport {
                                              const std::vector<Message>& receives) = 0;
 };
 
+// In place of a transport, for ranks that share their scratch memory. They make the same steps.
+class Pace {
+ public:
+  virtual ~Pace() = default;
+  // Waits until no neighbour is more than `slack` steps behind this rank.
+  virtual void await_neighbours(int slack) = 0;
+  // Ends a step.
+  virtual void advance() = 0;
+};
+
 }  // namespace cgx

@@ -39,7 +39,15 @@ def guarded_copy(values, misalignment):
 
 
 def all_reduce(
-    layer, inputs, divisor, owner=0, misalignment=0, feedback=None, gather=True, **options
+    layer,
+    inputs,
+    divisor,
+    owner=0,
+    misalignment=0,
+    feedback=None,
+    gather=True,
+    first_weight=0,
+    **options,
 ):
     """Returns a trace like the reference's, after checking that all ranks ended alike."""
     world, inputs = len(inputs), list(map(here, inputs))
@@ -57,10 +65,14 @@ def all_reduce(
 
     peers = [rank for rank in range(world) if rank != owner]
     for rank in peers:
-        passes[rank].run(_C.Pass.encode, data[rank], inbox, outbox.fill_(0xA5), 1, memory[rank])
+        passes[rank].run(
+            _C.Pass.encode, data[rank], inbox, outbox.fill_(0xA5), residuals=memory[rank]
+        )
         inbox[rank] = outbox[owner]
     reduce = _C.Pass.reduce if gather else _C.Pass.sum
-    passes[owner].run(reduce, data[owner], inbox, outbox.fill_(0xA5), divisor, memory[owner])
+    overflow = "clamp" if first_weight else "mark" if divisor < world else "cannot"
+    how = _C.Sum(divisor, getattr(_C.Overflow, overflow), first_weight or 1)
+    passes[owner].run(reduce, data[owner], inbox, outbox.fill_(0xA5), how, memory[owner])
     for rank in peers if gather else ():
         passes[rank].run(_C.Pass.decode, data[rank], outbox, outbox)
         assert raw(data[rank]) == raw(data[owner])

@@ -339,7 +339,7 @@ def quantize(layer, dtype, key, position, x, tail, feedback, rank):
     return data, sent, tail, F.pad(residuals, (0, len(tail)))
 
 
-def reduce_segment(layer, position, inputs, owner, divisor, feedback, gather):
+def reduce_segment(layer, position, inputs, owner, divisor, feedback, gather, first_weight):
     dtype, length = inputs[0].dtype, len(inputs[0])
     coded = coded_length(layer, dtype, length)
     scattered, total, bound = [], None, f32([0, 0])
@@ -354,16 +354,19 @@ def reduce_segment(layer, position, inputs, owner, divisor, feedback, gather):
             )
             at, size, *_ = part_sizes(layer, dtype, length, coded)
             extremes = from_bytes(data[at : at + size], torch.float32) if size else extremes
-        bound = bound + extremes
+        weight = first_weight if first_weight and rank == 0 else 1
+        bound = bound + extremes * weight
         scattered.append(data)
-        term = torch.cat([x, tail.float()])
+        term = torch.cat([x, tail.float()]) * weight
         total = term if total is None else total + term
     total = total / torch.full_like(total, divisor)
 
     x, tail = total[:coded], to_dtype(total[coded:], dtype)
-    if dtype == torch.float16 and divisor < len(inputs):
+    low, high = bound / f32([divisor, divisor])
+    if dtype == torch.float16 and first_weight:
+        x = torch.where(x > high, high, torch.where(x < low, low, x))
+    elif dtype == torch.float16 and divisor < len(inputs):
         # Beyond fp16's range is an overflow, unless the ranks' extremes rule one out.
-        low, high = bound / f32([divisor, divisor])
         x = x.masked_fill((x >= 65520) & (high >= 65520), math.inf)
         x = x.masked_fill((x <= -65520) & (low <= -65520), -math.inf)
     if gather:
@@ -378,10 +381,11 @@ def reduce_segment(layer, position, inputs, owner, divisor, feedback, gather):
     return Trace(scattered, gathered, result, residuals)
 
 
-def all_reduce(layer, inputs, divisor, owner=None, feedback=None, gather=True):
+def all_reduce(layer, inputs, divisor, owner=None, feedback=None, gather=True, first_weight=0):
     """Segments are dealt round-robin from the layer's number, unless `owner` takes them all.
 
-    Without `gather`, the result is what the owner has after a reduce-scatter.
+    Without `gather`, the result is what the owner has after a reduce-scatter. With
+    `first_weight` too, it is a partial sum, in which rank 0's values count so many times.
     """
     size, world = layer.segment_length, len(inputs)
     traces = [
@@ -393,6 +397,7 @@ def all_reduce(layer, inputs, divisor, owner=None, feedback=None, gather=True):
             divisor,
             feedback and feedback.part(slice(position, position + size)),
             gather,
+            first_weight,
         )
         for nth, position in enumerate(range(0, inputs[0].numel(), size))
     ]

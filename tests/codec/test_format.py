@@ -61,6 +61,8 @@ def test_small_cases_of_every_path(dtype):
         inputs = [sample(kind, length, dtype, 0) for kind in ("zero_rows", "uneven", "zero_rows")]
         for variant in ({}, {"gather": False}, {"feedback": some_feedback(inputs, 0)}):
             check(layer, inputs, 1, owner % 3, misalignment, **variant)
+        if dtype == torch.float16:  # a partial sum in a ring
+            check(layer, inputs[:2], 4, 1, misalignment, gather=False, first_weight=2)
 
 
 @pytest.mark.any_device

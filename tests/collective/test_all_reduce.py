@@ -184,7 +184,7 @@ def refusals(rank, world):
     before = raw(tensor)
     cases = [
         (ValueError, 'bits="9": expected 1 to 8', tensor, {"bits": 9}),
-        (ValueError, 'unknown compression setting "bit": expected bits, codec', tensor, {"bit": 4}),
+        (ValueError, 'unknown compression setting "bit": expected bits, max_', tensor, {"bit": 4}),
         (ValueError, "MAX.*only SUM and AVG", tensor, {"op": dist.ReduceOp.MAX}),
         (TypeError, "torch.int64.*use torch.distributed.all_reduce", tensor.long(), {}),
         (TypeError, "torch.float64", tensor.double(), {}),

@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "codec/cpu/cpu_coder.h"
-#include "collective/plan.h"
+#include "collective/shares.h"
 #include "settings/parse.h"
 #include "watch/signature.h"
 
@@ -38,19 +38,18 @@ void fuzz_decoders(Coder& coder) {
     coding.bucket_size = kMinBucket + below(below(2) ? 600 : 8000);
   const auto dtype = static_cast<DType>(below(3));
   const Span span{1 + below(below(2) ? 400 : 9000), below(2) ? 0 : 1 + below(300), coding};
-  const Plan plan = make_single_owner_plan(span, dtype, 0, 2, 1);
-  Bytes data(span.length * size_of(dtype)), inbox(2 * plan.slot_bytes), outbox = inbox;
+  const WholeLayer layer(span, dtype, 1);
+  Bytes data(span.length * size_of(dtype)), message(layer.bytes), result(layer.bytes);
   for (uint8_t& byte : data) byte = below(64);  // finite in every dtype
   const auto run = [&](Pass pass, int rank, const Bytes& in, Bytes& out) {
-    const RunRange& all = plan.pieces[0].own;
-    coder.run(pass, {plan.runs.data(), all.count, all.segments, dtype, data.data(), in.data(),
-                     out.data(), plan.slot_bytes, rank, 2, 1, 0});
+    const Sum sum{1, pass == Pass::kSum && below(2) ? Overflow::kClamp : Overflow::kMark};
+    coder.run(pass, {layer.runs.data(), layer.range.count, layer.range.segments, dtype, data.data(),
+                     in.data(), out.data(), layer.bytes, rank, 2, sum, 0});
   };
-  run(Pass::kEncode, 0, inbox, outbox);
-  damage(outbox);
-  run(Pass::kDecode, 0, outbox, inbox);
-  std::copy(outbox.begin() + plan.slot_bytes, outbox.end(), inbox.begin());
-  run(below(2) ? Pass::kReduce : Pass::kSum, 1, inbox, outbox);
+  run(Pass::kEncode, 0, result, message);
+  damage(message);
+  run(Pass::kDecode, 0, message, result);
+  run(below(2) ? Pass::kReduce : Pass::kSum, 1, message, result);
 }
 
 // Returns whether the text was accepted.

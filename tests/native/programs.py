@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from cgx_py import _C
 from cgx_py._build import find_tool
@@ -61,15 +62,16 @@ class Case:
     misalignment: int
     feedback: reference.Feedback | None = dataclasses.field(default=None, repr=False)
     gather: bool = True
+    first_weight: int = 0
 
     def request(self):
         layer, first = self.layer, self.inputs[0]
         header = struct.pack(
-            "<6q3Q8qd",
+            "<6q3Q9qd",
             *(int(getattr(_C.Codec, layer.codec)), layer.bits, layer.bucket_size, layer.stochastic),
             *(layer.exact_tail, layer.row_width, layer.seed, layer.number, layer.uses),
             *(kernels.DTYPES.index(first.dtype), len(first), len(self.inputs), self.owner),
-            *(self.divisor, self.misalignment, layer.contracts, self.gather),
+            *(self.divisor, self.misalignment, layer.contracts, self.gather, self.first_weight),
             self.feedback.loss_scale if self.feedback else 0,
         )
         residuals = self.feedback.residuals if self.feedback else []
@@ -77,7 +79,11 @@ class Case:
 
     def answer(self):
         """From the compiled module, which tests/codec holds to the reference."""
-        variant = {"feedback": self.feedback, "gather": self.gather}
+        variant = {
+            "feedback": self.feedback,
+            "gather": self.gather,
+            "first_weight": self.first_weight,
+        }
         trace = kernels.all_reduce(self.layer, self.inputs, self.divisor, self.owner, **variant)
         results = [trace.result] * (len(self.inputs) if self.gather else 1)
         return b"".join([*trace.scattered, trace.gathered, *map(raw, results + trace.residuals)])
@@ -115,6 +121,8 @@ def cases(repeats):
                 feedback = {"feedback": some_feedback(inputs, choose.randrange(999))}
                 variant = choose.choice([{}, {}, feedback, {"gather": False}])
                 yield Case(layer, inputs, *place, **variant)
+                if dtype == torch.float16 and choose.random() < 0.3:
+                    yield Case(layer, inputs, 4, 1, misalignment, gather=False, first_weight=2)
 
 
 def check_cases(command, repeats=2):

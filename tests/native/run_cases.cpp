@@ -10,7 +10,7 @@
 
 #include "codec/cpu/cpu_coder.h"
 #include "codec/device_kernels.h"
-#include "collective/plan.h"
+#include "collective/shares.h"
 
 #ifdef CGX_HAVE_WIDE
 namespace cgx::cpu::wide {
@@ -31,7 +31,7 @@ using Bytes = std::vector<uint8_t>;
 struct Case {
   int64_t codec, bits, bucket_size, stochastic, exact_tail, row_width;
   uint64_t seed, number, uses;
-  int64_t dtype, length, world, owner, divisor, misalignment, contracts, gather;
+  int64_t dtype, length, world, owner, divisor, misalignment, contracts, gather, first_weight;
   double loss_scale;  // 0 without error feedback
 };
 
@@ -62,8 +62,8 @@ bool run_case(const Case& c, Coder& coder) {
                       static_cast<int>(c.bits),    static_cast<int>(c.bucket_size)};
   const int world = static_cast<int>(c.world), owner = static_cast<int>(c.owner);
   const Span span{c.length, c.row_width, coding, c.seed, c.number, c.uses};
-  const Plan plan = make_single_owner_plan(span, dtype, 0, world, owner);
-  const int64_t slot = plan.slot_bytes, skip = c.misalignment * size_of(dtype);
+  const WholeLayer layer(span, dtype, owner);
+  const int64_t slot = layer.bytes, skip = c.misalignment * size_of(dtype);
   const size_t size = c.length * size_of(dtype);
 
   std::vector<Bytes> data(world, Bytes(skip + size));
@@ -82,10 +82,14 @@ bool run_case(const Case& c, Coder& coder) {
     Feedback feedback;
     if (residuals)
       feedback = {&old[rank][c.misalignment], &kept[rank][c.misalignment], &loss_scale};
-    const RunRange& all = plan.pieces[0].own;
-    coder.run(pass, {plan.runs.data(), all.count, all.segments, dtype, data[rank].data() + skip,
-                     inbox.data(), outbox.data(), slot, rank, world, static_cast<int>(c.divisor), 0,
-                     feedback});
+    const Overflow overflow = c.first_weight        ? Overflow::kClamp
+                              : c.divisor < c.world ? Overflow::kMark
+                                                    : Overflow::kCannot;
+    const Sum sum{static_cast<float>(c.divisor), overflow,
+                  c.first_weight ? static_cast<float>(c.first_weight) : 1.f};
+    coder.run(pass, {layer.runs.data(), layer.range.count, layer.range.segments, dtype,
+                     data[rank].data() + skip, &inbox[pass == Pass::kDecode ? owner * slot : 0],
+                     &outbox[owner * slot], slot, rank, world, sum, 0, feedback});
   };
 
   Bytes inbox(world * slot, 0xa5), outbox = inbox;

@@ -64,9 +64,8 @@ def test_forms_that_people_type(read, variable, typed, value):
 @pytest.mark.parametrize(
     ("variable", "typed", "message"),
     [
-        *((BITS, typed, "expected 1 to 8, or 32") for typed in ["four", "0", "9", "16", "-4"]),
-        *((BITS, typed, "expected 1 to 8, or 32") for typed in ["4.5", "4 bits", "4,0", '"4']),
-        (BITS, "Auto", "not available in this release: use 1 to 8"),
+        *((BITS, typed, "expected 1 to 8, 32 for") for typed in ["four", "0", "9", "16", "-4"]),
+        *((BITS, typed, "expected 1 to 8, 32 for") for typed in ["4.5", "4 bits", "4,0", '"4']),
         (BUCKET, "1.024", "expected 8 to 8192"),
         (BUCKET, "8193", "expected 8 to 8192"),
         (CODEC, "qsgd", "expected hadamard or maxmin"),
@@ -74,7 +73,10 @@ def test_forms_that_people_type(read, variable, typed, value):
         ("CGX_SEED", str(2**64), "expected 0 to 18446744073709551615"),
         ("CGX_FUSION_BUFFER_SIZE_MB", "0", "expected 1 to"),
         ("CGX_LOG_LEVEL", "loud", "expected DEBUG, INFO, WARNING, ERROR or CRITICAL"),
-        ("CGX_COMPRESSION_MAX_ERROR", "0.1", "not available in this release"),
+        *(
+            ("CGX_COMPRESSION_MAX_ERROR", typed, "expected a number between 0 and 1")
+            for typed in ["10%", "0,1", "0", "1", "nan", "-0.1"]
+        ),
         ("CGX_CROSS_REDUCTION_TYPE", "tree", "expected SRA or Ring"),
     ],
 )
@@ -145,11 +147,6 @@ def test_an_unknown_variable_suggests_the_nearest(read, typed, meant):
         read({typed: "1"})
 
 
-def test_a_variable_without_effect_warns(read):
-    with pytest.warns(UserWarning, match="CGX_INNER_REDUCTION_TYPE=Ring has no effect"):
-        read({"CGX_INNER_REDUCTION_TYPE": "ring"})
-
-
 def test_the_log_level_is_set_only_when_asked(read):
     logger = logging.getLogger("cgx_py")
     try:
@@ -169,7 +166,10 @@ def test_wrapping_never_changes_a_number(number, before, inside, after, quote):
     assert _settings.parse(_C.Use.hook, {"seed": typed})["CGX_SEED"].text == str(number)
 
 
-@given(st.sampled_from(["bits", "bucket_size", "seed"]), st.text() | st.text("0123456789+-.,e'\" "))
+@given(
+    st.sampled_from(["bits", "bucket_size", "seed", "max_error"]),
+    st.text() | st.text("0123456789+-.,e'\" "),
+)
 def test_any_text_is_read_as_python_would_or_refused(key, typed):
     variable = next(setting.variable for setting in _C.declarations if setting.key == key)
     try:
@@ -178,13 +178,18 @@ def test_any_text_is_read_as_python_would_or_refused(key, typed):
         assert str(error).startswith(f'{key}="')
         return
     bare = typed.strip(" \t\r\n'\"\u00a0\ufeff")
+    if value.text == "auto":
+        assert bare.lower() == "auto"
+        return
     assert float(value.text) == float(bare) if bare else value.source == _C.Source.default
 
 
 def test_info_shows_the_build_and_the_settings():
     out = run_command(sys.executable, "-m", "cgx_py", "info", env={BUCKET: "'64'"}).stdout
     assert re.search(rf"CPU kernels +{_C.supported_isas()[0]}", out)
-    assert re.search(rf"{BITS} +4 +4 +32\n{CODEC} +maxmin +maxmin +maxmin\n{BUCKET} +64\*", out)
+    assert re.search(
+        rf"{BITS} +4 +4 +32\n.*\n.*\n{CODEC} +maxmin +maxmin +maxmin\n{BUCKET} +64\*", out
+    )
     failed = run_command(sys.executable, "-m", "cgx_py", "info", env={BITS: "four"}, check=False)
     assert failed.returncode == 1 and failed.stderr.startswith(f'error: {BITS}="four"')
 
@@ -192,8 +197,6 @@ def test_info_shows_the_build_and_the_settings():
 def settings_table():
     lines = ["| Variable | Key | Values | Default | Meaning |", "|---|---|---|---|---|"]
     for setting in _C.declarations:
-        if setting.support != _C.Support.full:
-            continue
         hook, call, backend = map(setting.default, (_C.Use.hook, _C.Use.call, _C.Use.backend))
         default = (
             f"hook {hook}, `all_reduce` {call}, backend {backend}" if hook != backend else hook

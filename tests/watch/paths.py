@@ -12,15 +12,17 @@ import cgx_py
 LENGTH = 1 << 21
 
 
-def hook():
-    ddp = DistributedDataParallel(nn.Linear(1024, LENGTH // 1024, bias=False))
-    state = cgx_py.register(ddp)
-
+def _steps(model, state):
     def call(odd):
         state.set_bits(5 if odd else 4)
-        ddp(torch.ones(1024)).sum().backward()
+        model(torch.ones(1024)).sum().backward()
 
     return call
+
+
+def hook():
+    ddp = DistributedDataParallel(nn.Linear(1024, LENGTH // 1024, bias=False))
+    return _steps(ddp, cgx_py.register(ddp))
 
 
 def ddp_on_the_backend():
@@ -31,13 +33,7 @@ def ddp_on_the_backend():
 def fsdp():
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = fully_shard(nn.Linear(1024, LENGTH // 1024, bias=False), mesh=mesh)
-    state = cgx_py.compress_fsdp(model)
-
-    def call(odd):
-        state.set_bits(5 if odd else 4)
-        model(torch.ones(1024)).sum().backward()
-
-    return call
+    return _steps(model, cgx_py.compress_fsdp(model))
 
 
 def one_call():

@@ -15,15 +15,16 @@ import torch.distributed as dist
 import cgx_py
 from benchmarks import sockets
 from tests.ranks import run_ranks
+from tests.routes import CROSS, INNER, ROUTES
 from tests.watch.paths import PATHS
 
 BITS = {"CGX_COMPRESSION_QUANTIZATION_BITS": "4"}
 
 
-def strike(fault, mark, after_bytes):
-    """Signals this process once it has sent so many more bytes."""
-    start = sockets.bytes_written()
-    while sockets.bytes_written() - start < after_bytes:
+def strike(fault, mark, progress, amount):
+    """Signals this process once `progress()` has grown by so much."""
+    start = progress()
+    while progress() - start < amount:
         time.sleep(0)
     mark.touch()
     os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
@@ -32,15 +33,19 @@ def strike(fault, mark, after_bytes):
 def suffer(rank, world, path, fault, moment, victim, folder):
     call = PATHS[path][0]()
     for _ in range(3):  # connects, and rebuilds DDP's buckets
-        before = sockets.bytes_written()
+        written, start = sockets.bytes_written(), time.monotonic()
         call(False)
-    size = sockets.bytes_written() - before
+    progress, size = sockets.bytes_written, sockets.bytes_written() - written
+    if size < 100_000:  # shared memory or MPI
+        progress, size = time.monotonic, time.monotonic() - start
     dist.barrier()
     if fault == "stop":
         for group in dist.distributed_c10d._world.pg_map:
             group.set_timeout(timedelta(seconds=2))
     if rank == victim and fault != "mismatch":
-        striking = threading.Thread(target=strike, args=(fault, folder / "struck", moment * size))
+        striking = threading.Thread(
+            target=strike, args=(fault, folder / "struck", progress, moment * size)
+        )
         striking.start()
         if moment == 0:
             striking.join()
@@ -53,6 +58,8 @@ def suffer(rank, world, path, fault, moment, victim, folder):
         cgx_py.all_reduce(torch.ones(99), group=group)
 
     dist.destroy_process_group()
+    for level in (INNER, CROSS) if fault != "mismatch" else ():
+        os.environ.pop(level, None)  # MPI does not outlive a process
     survivors = [peer for peer in range(world) if fault == "mismatch" or peer != victim]
     place = {"rank": survivors.index(rank), "world_size": len(survivors)}
     dist.init_process_group("cgx", f"file://{folder}/again", **place)
@@ -62,7 +69,7 @@ def suffer(rank, world, path, fault, moment, victim, folder):
 
 
 def matrix():
-    """`moment` is how many calls' worth of bytes the victim sends first."""
+    """`moment` is how many calls' worth the victim sends first."""
     choose = random.Random(0)
     for path in PATHS:
         during = [round(choose.uniform(low, low + 0.4), 2) for low in (0.05, 1.5)]
@@ -75,13 +82,21 @@ def matrix():
         ]
         for fault, moment in faults:
             world = choose.choice([2, 3, 4])
-            yield path, fault, moment, world, choose.randrange(world)
+            yield path, None, fault, moment, world, choose.randrange(world)
+    for route, (hosts, _) in ROUTES.items():
+        for fault in ("kill", "stop", "mismatch"):
+            moment = round(choose.uniform(0.05, 1.9), 2)
+            yield "one_call", route, fault, moment, len(hosts), choose.randrange(len(hosts))
 
 
-@pytest.mark.parametrize(("path", "fault", "moment", "world", "victim"), list(matrix()))
-def test_every_survivor_names_the_rank_and_the_call(path, fault, moment, world, victim, tmp_path):
+@pytest.mark.parametrize(("path", "route", "fault", "moment", "world", "victim"), list(matrix()))
+def test_every_survivor_names_the_rank_and_the_call(
+    path, route, fault, moment, world, victim, tmp_path
+):
     _, backend, call = PATHS[path]
-    options = {"backend": backend, "env": BITS, "victim": None if fault == "mismatch" else victim}
+    hosts, env = ROUTES[route] if route else (None, {})
+    options = {"backend": backend, "env": BITS | env, "hosts": hosts}
+    options["victim"] = None if fault == "mismatch" else victim
     # Only a stopped rank is left to the group's timeout, which is longer than the test's.
     arguments = path, fault, moment, victim, tmp_path
     for message in run_ranks(suffer, world, *arguments, timeout=50, group_timeout=100, **options):

@@ -122,9 +122,9 @@ size_t tail_bytes(const Layout& layout) {
 
 void encode(const Batch& batch, const Segment& segment, Lookahead ahead) {
   const Layout& layout = segment.run->layout;
-  uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
+  uint8_t* out = batch.outbox + segment.wire_offset;
   Buffer spare;
-  const uint32_t key = key_of(batch, segment, batch.rank, Stage::kScatter);
+  const uint32_t key = scatter_key(batch, segment, batch.rank);
   const float* x = own_values(segment, layout.coded, spare);
   write_flags(segment, x, out);
   if (batch.feedback.old_residuals) {
@@ -135,10 +135,10 @@ void encode(const Batch& batch, const Segment& segment, Lookahead ahead) {
   memcpy(out + layout.tail_at, tail_of(segment), tail_bytes(layout));
 }
 
-void decode(const Batch& batch, const Segment& segment, const uint8_t* slots, Lookahead ahead) {
+void decode(const Batch& batch, const Segment& segment, const uint8_t* box, Lookahead ahead) {
   const Layout& layout = segment.run->layout;
-  const uint8_t* in = bytes_in(slots, segment.run->owner, batch, segment);
-  const uint32_t key = key_of(batch, segment, segment.run->owner, Stage::kGather);
+  const uint8_t* in = box + segment.wire_offset;
+  const uint32_t key = gather_key(batch, segment);
   if (layout.dtype == DType::kFloat32) {
     decode_values(segment, key, in, reinterpret_cast<float*>(segment.data), ahead);
   } else {
@@ -153,17 +153,17 @@ void decode(const Batch& batch, const Segment& segment, const uint8_t* slots, Lo
 const float* contribution(const Batch& batch, const Segment& segment, int rank, Buffer& spare) {
   const Layout& layout = segment.run->layout;
   if (rank == batch.rank) return own_values(segment, layout.length, spare);
-  const uint8_t* in = bytes_in(batch.inbox, rank, batch, segment);
-  decode_values(segment, key_of(batch, segment, rank, Stage::kScatter), in, spare.values,
+  const uint8_t* in = bytes_from(rank, batch, segment);
+  decode_values(segment, scatter_key(batch, segment, rank), in, spare.values,
                 {segment.data, size_of(layout.dtype)});
   to_floats(layout.dtype, in + layout.tail_at, layout.length - layout.coded,
             spare.values + layout.coded);
   return spare.values;
 }
 
-// sum = (a + b) / divisor, where sum may be a.
-void add_and_divide(const float* a, const float* b, int divisor, int count, float* sum) {
-  const float by = static_cast<float>(divisor), inverse = 1.f / by;
+// sum = (a + b) / by, where sum may be a.
+void add_and_divide(const float* a, const float* b, float by, int count, float* sum) {
+  const float inverse = 1.f / by;
   const auto apply = [&](auto divide) {
     int i = 0;
     for (; i + kFloatLanes <= count; i += kFloatLanes) {
@@ -171,24 +171,30 @@ void add_and_divide(const float* a, const float* b, int divisor, int count, floa
     }
     for (; i < count; ++i) sum[i] = divide(a[i] + b[i]);
   };
-  if ((divisor & (divisor - 1)) == 0) {
+  if (is_power_of_two(by)) {
     apply([&](auto x) { return x * inverse; });
   } else {
     apply([&](auto x) { return x / by; });
   }
 }
 
-void mark_overflows(const Batch& batch, const Segment& segment, float* sum, Buffer& spare) {
+void apply_bound(const Batch& batch, const Segment& segment, float* sum, Buffer& spare) {
   const Layout& layout = segment.run->layout;
   ValueRange bound{0.f, 0.f};
   for (int rank = 0; rank < batch.world; ++rank) {
     const ValueRange range =
         rank == batch.rank
             ? find_extremes(own_values(segment, layout.coded, spare), layout.coded).range
-            : load<ValueRange>(bytes_in(batch.inbox, rank, batch, segment) + layout.range_at);
-    bound = {bound.low + range.low, bound.high + range.high};
+            : load<ValueRange>(bytes_from(rank, batch, segment) + layout.range_at);
+    const float weight = rank == 0 ? batch.sum.first_weight : 1.f;
+    bound = {bound.low + range.low * weight, bound.high + range.high * weight};
   }
-  const ValueRange limits = overflow_limits(bound, batch.divisor);
+  if (batch.sum.overflow == Overflow::kClamp) {
+    const ValueRange limits{bound.low / batch.sum.divisor, bound.high / batch.sum.divisor};
+    for (int i = 0; i < layout.coded; ++i) sum[i] = clamp_to(sum[i], limits);
+    return;
+  }
+  const ValueRange limits = overflow_limits(bound, batch.sum.divisor);
   for (int i = 0; i < layout.coded; ++i) sum[i] = mark_overflow(sum[i], limits);
 }
 
@@ -198,14 +204,19 @@ float* sum_ranks(const Batch& batch, const Segment& segment, Buffer& total) {
   Buffer spare;
   float* sum = total.values;
   const float* so_far = contribution(batch, segment, 0, total);
+  if (batch.sum.first_weight != 1.f || batch.world == 1) {
+    const float by = batch.world == 1 ? batch.sum.divisor : 1.f / batch.sum.first_weight;
+    for (int i = 0; i < layout.length; ++i) sum[i] = so_far[i] / by;
+    so_far = sum;
+  }
   for (int rank = 1; rank < batch.world; ++rank) {
-    const int divisor = rank == batch.world - 1 ? batch.divisor : 1;
+    const float divisor = rank == batch.world - 1 ? batch.sum.divisor : 1.f;
     add_and_divide(so_far, contribution(batch, segment, rank, spare), divisor, layout.length, sum);
     so_far = sum;
   }
-  // An average cannot overflow.
-  if (layout.dtype == DType::kFloat16 && layout.coded > 0 && batch.divisor < batch.world) {
-    mark_overflows(batch, segment, sum, spare);
+  if (layout.dtype == DType::kFloat16 && layout.coded > 0 &&
+      batch.sum.overflow != Overflow::kCannot) {
+    apply_bound(batch, segment, sum, spare);
   }
   return sum;
 }
@@ -214,8 +225,8 @@ void reduce(const Batch& batch, const Segment& segment, Lookahead ahead) {
   const Layout& layout = segment.run->layout;
   Buffer total;
   float* sum = sum_ranks(batch, segment, total);
-  uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
-  const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
+  uint8_t* out = batch.outbox + segment.wire_offset;
+  const uint32_t key = gather_key(batch, segment);
   write_flags(segment, sum, out);
   store_tail(layout, sum, out + layout.tail_at);
   if (batch.feedback.old_residuals) {

@@ -105,6 +105,11 @@ CGX_DEVICE void store_exact(void* tail, int index, float x) {
   }
 }
 
+template <DType kType>
+CGX_DEVICE float weighted(float term, int rank, const Batch& batch) {
+  return kType == DType::kFloat16 && rank == 0 ? term * batch.sum.first_weight : term;
+}
+
 // `out` may be null.
 template <DType kType>
 CGX_DEVICE void reduce_tail(const Batch& batch, const Segment& segment, uint8_t* out) {
@@ -113,10 +118,11 @@ CGX_DEVICE void reduce_tail(const Batch& batch, const Segment& segment, uint8_t*
   for (int i = thread_index(); i < layout.length - layout.coded; i += kThreads) {
     float sum = -0.f;  // changes no value, not even a zero's sign
     for (int rank = 0; rank < batch.world; ++rank) {
-      const void* peer = bytes_in(batch.inbox, rank, batch, segment) + layout.tail_at;
-      sum += load_exact<kType>(rank == batch.rank ? tail_of(segment) : peer, i);
+      const void* peer = bytes_from(rank, batch, segment) + layout.tail_at;
+      const float term = load_exact<kType>(rank == batch.rank ? tail_of(segment) : peer, i);
+      sum += weighted<kType>(term, rank, batch);
     }
-    sum /= static_cast<float>(batch.divisor);
+    sum /= batch.sum.divisor;
     if (out) store_exact<kType>(out + layout.tail_at, i, sum);
     store_exact<kType>(tail_of(segment), i, sum);
   }
@@ -127,7 +133,7 @@ CGX_DEVICE ValueRange range_of(int rank, const Batch& batch, const Segment& segm
   const Layout& layout = segment.run->layout;
   ValueRange range = no_range();
   if (rank != batch.rank) {
-    memcpy(&range, bytes_in(batch.inbox, rank, batch, segment) + layout.range_at, sizeof range);
+    memcpy(&range, bytes_from(rank, batch, segment) + layout.range_at, sizeof range);
     return range;
   }
 #pragma unroll 4
@@ -138,19 +144,31 @@ CGX_DEVICE ValueRange range_of(int rank, const Batch& batch, const Segment& segm
   return join_lanes<kWarp>(range);
 }
 
+CGX_DEVICE ValueRange find_bound(const Batch& batch, const Segment& segment) {
+  ValueRange bound{0.f, 0.f};
+#pragma unroll 1
+  for (int rank = 0; rank < batch.world; ++rank) {
+    const ValueRange range = range_of(rank, batch, segment);
+    bound = {bound.low + weighted<DType::kFloat16>(range.low, rank, batch),
+             bound.high + weighted<DType::kFloat16>(range.high, rank, batch)};
+  }
+  return bound;
+}
+
+CGX_DEVICE void clamp_to_bound(const Batch& batch, const Segment& segment, Tile<float>& sum) {
+  const ValueRange bound = find_bound(batch, segment);
+  const ValueRange limits{bound.low / batch.sum.divisor, bound.high / batch.sum.divisor};
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) sum[r] = clamp_to(sum[r], limits);
+}
+
 // See overflow_limits. Sums this large are rare, so the ranges are gathered only once one shows.
 CGX_DEVICE void mark_overflows(const Batch& batch, const Segment& segment, Tile<float>& sum) {
   float largest = 0.f;
 #pragma unroll
   for (int r = 0; r < kTile; ++r) largest = fmaxf(largest, fabsf(sum[r]));
   if (!__any_sync(kAllLanes, largest >= kFloat16Overflow)) return;
-  ValueRange bound{0.f, 0.f};
-#pragma unroll 1
-  for (int rank = 0; rank < batch.world; ++rank) {
-    const ValueRange range = range_of(rank, batch, segment);
-    bound = {bound.low + range.low, bound.high + range.high};
-  }
-  const ValueRange limits = overflow_limits(bound, batch.divisor);
+  const ValueRange limits = overflow_limits(find_bound(batch, segment), batch.sum.divisor);
 #pragma unroll
   for (int r = 0; r < kTile; ++r) sum[r] = mark_overflow(sum[r], limits);
 }
@@ -168,12 +186,12 @@ CGX_DEVICE void sum_ranks(const Batch& batch, const Segment& segment, Tile<float
 #pragma unroll
     for (int r = 0; r < kTile; ++r) sum[r] = -0.f;
   }
-  const auto add = [&](int r, float term) { sum[r] += term; };
 #pragma unroll 1
   for (int rank = 0; rank < batch.world; ++rank) {
+    const auto add = [&](int r, float term) { sum[r] += weighted<kType>(term, rank, batch); };
     if (rank != batch.rank) {
-      stage(layout, bytes_in(batch.inbox, rank, batch, segment));
-      decode_staged(segment, key_of(batch, segment, rank, Stage::kScatter), add);
+      stage(layout, bytes_from(rank, batch, segment));
+      decode_staged(segment, scatter_key(batch, segment, rank), add);
       __syncthreads();
     } else if (!own_first) {
       load_tile<kType>(segment.data, layout.coded, add);
@@ -185,8 +203,8 @@ CGX_DEVICE void sum_ranks(const Batch& batch, const Segment& segment, Tile<float
 template <DType kType>
 CGX_DEVICE void finish_sum(const Batch& batch, const Segment& segment, Tile<float>& sum) {
   const Layout& layout = segment.run->layout;
-  const float divisor = static_cast<float>(batch.divisor), inverse = 1.f / divisor;
-  if ((batch.divisor & (batch.divisor - 1)) == 0) {
+  const float divisor = batch.sum.divisor, inverse = 1.f / divisor;
+  if (is_power_of_two(divisor)) {
 #pragma unroll
     for (int r = 0; r < kTile; ++r) sum[r] *= inverse;
   } else {
@@ -197,7 +215,8 @@ CGX_DEVICE void finish_sum(const Batch& batch, const Segment& segment, Tile<floa
 #pragma unroll
     for (int r = 0; r < kTile; ++r) sum[r] = is_before(r, layout.coded) ? sum[r] : 0.f;
   }
-  if (kType == DType::kFloat16 && batch.divisor < batch.world) mark_overflows(batch, segment, sum);
+  if (kType == DType::kFloat16 && batch.sum.overflow == Overflow::kMark)
+    mark_overflows(batch, segment, sum);
 }
 
 // The second bound is blocks per multiprocessor: the most that leave enough registers.
@@ -205,11 +224,11 @@ template <DType kType, bool kFeedback>
 __global__ void __launch_bounds__(kThreads, kFeedback ? 2 : 4) encode(const Batch batch) {
   const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
   const Layout& layout = segment.run->layout;
-  uint8_t* out = bytes_in(batch.outbox, segment.run->owner, batch, segment);
+  uint8_t* out = batch.outbox + segment.wire_offset;
   if (layout.coded > 0) {
     Tile<float> x;
     load_tile<kType>(segment.data, layout.coded, Into{x});
-    const uint32_t key = key_of(batch, segment, batch.rank, Stage::kScatter);
+    const uint32_t key = scatter_key(batch, segment, batch.rank);
     encode_tile<kType, kFeedback>(batch, segment, key, x, out);
     if constexpr (kFeedback) {
       decode_staged(segment, key, Into{x});
@@ -226,12 +245,12 @@ template <DType kType, bool kFeedback>
 __global__ void __launch_bounds__(kThreads, kFeedback ? 2 : 3) reduce(const Batch batch) {
   const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
   const Layout& layout = segment.run->layout;
-  uint8_t* out = bytes_in(batch.outbox, batch.rank, batch, segment);
+  uint8_t* out = batch.outbox + segment.wire_offset;
   if (layout.coded > 0) {
     Tile<float> x;
     sum_ranks<kType>(batch, segment, x);
     finish_sum<kType>(batch, segment, x);
-    const uint32_t key = key_of(batch, segment, batch.rank, Stage::kGather);
+    const uint32_t key = gather_key(batch, segment);
     encode_tile<kType, kFeedback>(batch, segment, key, x, out);
     const float bound = decode_staged(segment, key, Into{x});
     if constexpr (kFeedback) keep_residuals(batch, segment, x);
@@ -250,7 +269,10 @@ __global__ void __launch_bounds__(kThreads, 2) sum(const Batch batch) {
     Tile<float> x;
     sum_ranks<kType>(batch, segment, x);
     finish_sum<kType>(batch, segment, x);
-    if constexpr (kType == DType::kFloat16) __syncthreads();  // range_of reads the whole segment
+    if constexpr (kType == DType::kFloat16) {
+      if (batch.sum.overflow == Overflow::kClamp) clamp_to_bound(batch, segment, x);
+      __syncthreads();  // range_of reads the whole segment
+    }
 #pragma unroll
     for (int r = 0; r < kTile; ++r) x[r] = finite_or_nan(x[r]);
     store_tile<kType>(x, infinity(), layout.coded, segment.data);
@@ -262,11 +284,11 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, 4) decode(const Batch batch) {
   const Segment segment = find_segment(batch, static_cast<int>(blockIdx.x));
   const Layout& layout = segment.run->layout;
-  const uint8_t* in = bytes_in(batch.inbox, segment.run->owner, batch, segment);
+  const uint8_t* in = batch.inbox + segment.wire_offset;
   if (layout.coded > 0) {
     Tile<float> x;
     stage(layout, in);
-    const uint32_t key = key_of(batch, segment, segment.run->owner, Stage::kGather);
+    const uint32_t key = gather_key(batch, segment);
     const float bound = decode_staged(segment, key, Into{x});
     store_tile<kType>(x, bound, layout.coded, segment.data);
   }

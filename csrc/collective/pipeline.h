@@ -1,24 +1,28 @@
-// Scatter-reduce-allgather: an all-reduce that quantizes a value at most twice at any world size.
+// Runs a plan, with several pieces in flight so that coding and the links overlap.
 #pragma once
 
 #include "collective/plan.h"
-#include "transport/transport.h"
 
 namespace cgx {
 
 // The pointers are in the memory that the coder works on.
 struct Call {
   void* data;
-  const Run* runs;   // the plan's
-  uint8_t* scratch;  // at least plan.scratch_bytes()
+  const Run* runs;  // the plan's
+  uint8_t* scratch;
   int divisor;
   uint64_t round;
   Feedback feedback;
 };
 
+struct Links {
+  Transport& inner;
+  Transport& cross;
+  Pace* pace = nullptr;  // for a plan in shared memory
+};
+
 // Collective. Leaves the sum over ranks, divided by `divisor`, in `data`: the same bits on all.
 // A plan for a reduce-scatter ends after the sum.
-void scatter_reduce_allgather(const Plan& plan, const Call& call, Coder& coder,
-                              Transport& transport);
+void run_pipeline(const Plan& plan, const Call& call, Coder& coder, const Links& links);
 
 }  // namespace cgx

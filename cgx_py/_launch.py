@@ -1,0 +1,193 @@
+"""Starts the default group under whichever launcher started this process."""
+
+import dataclasses
+import os
+import re
+import socket
+import zlib
+from collections.abc import Mapping
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from . import _C, _mpi
+from ._hosts import host_identity
+from ._settings import logger
+
+_DEFAULT_PORT = 29500  # torchrun's
+_LOOPBACK = "127.0.0.1"
+_EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+# What an earlier call set, which must not make a later one see torchrun.
+_exported: dict[str, str] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Launcher:
+    """The variables in which it tells a process its place."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str = ""
+    job: tuple[str, ...] = ()
+    is_mpi: bool = False
+
+
+# The innermost comes first: torchrun can run under mpirun, and mpirun under Slurm.
+_TORCHRUN = Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_OMPI = "OMPI_COMM_WORLD_"
+_OPEN_MPI = Launcher(
+    "Open MPI",
+    *(f"{_OMPI}RANK", f"{_OMPI}SIZE", f"{_OMPI}LOCAL_RANK", f"{_OMPI}LOCAL_SIZE"),
+    job=("PMIX_NAMESPACE",),
+    is_mpi=True,
+)
+_MPICH = Launcher("MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", (), True)
+# Only srun sets the step's size. A batch script alone has the other two, and is one process.
+_SLURM = Launcher(
+    "Slurm",
+    *("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    launcher: Launcher | None = None
+    rank: int = 0
+    size: int = 1
+    local_rank: int | None = 0
+    local_size: int | None = 1
+
+
+def _number(env: Mapping[str, str], variable: str, launcher: Launcher) -> int:
+    text = env.get(variable, "").strip()
+    if not text.isdecimal():
+        state = f"{variable}={text!r}" if text else f"{variable} is not set"
+        raise ValueError(
+            f"{launcher.rank} says that {launcher.name} started this process, but {state}: "
+            f"set it to a whole number, or unset {launcher.rank}"
+        )
+    return int(text)
+
+
+def find_place(env: Mapping[str, str]) -> Place:
+    in_step = bool(env.get(_SLURM.size))
+    # srun sets PMI_RANK too, but only MPICH's own launcher numbers a host's ranks.
+    by_mpich = env.get(_MPICH.local_rank) or not in_step
+    launchers = [_TORCHRUN, _OPEN_MPI, *([_MPICH] if by_mpich else []), *([_SLURM] * in_step)]
+    launcher = next((each for each in launchers if env.get(each.rank)), None)
+    if launcher is None:
+        return Place()
+    rank, size = _number(env, launcher.rank, launcher), _number(env, launcher.size, launcher)
+    if rank >= size:
+        raise ValueError(
+            f"{launcher.rank}={rank} and {launcher.size}={size}: expected a rank below the size"
+        )
+    local_rank, local_size = (
+        _number(env, variable, launcher) if env.get(variable) else None
+        for variable in (launcher.local_rank, launcher.local_size)
+    )
+    return Place(launcher, rank, size, local_rank, local_size)
+
+
+def first_node(nodes: str) -> str:
+    """Of a list in Slurm's form, such as "rack[1-2]gpu[07,09-12],login"."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0].strip()
+
+
+def meeting_point(place: Place, env: Mapping[str, str]) -> tuple[str, int]:
+    """Where rank 0 listens, as far as the variables tell."""
+    assert place.launcher
+    address = env.get("MASTER_ADDR")
+    if not address and place.launcher is _SLURM:
+        address = first_node(env.get("SLURM_STEP_NODELIST", ""))
+    if not address and place.local_size == place.size:
+        address = _LOOPBACK
+    if not address:
+        other = f", or run {_mpi.INSTALL}" if place.launcher.is_mpi else ""
+        raise ValueError(
+            f"{place.launcher.name} does not say where rank 0 is: set MASTER_ADDR to its host on "
+            f"all ranks{other}"
+        )
+    if env.get("MASTER_PORT"):
+        return address, _number(env, "MASTER_PORT", place.launcher)
+    # Jobs that share a host get different ports, below those that Linux hands out.
+    job = " ".join(env.get(variable, "") for variable in place.launcher.job).strip()
+    return address, 10000 + zlib.crc32(job.encode()) % 20000 if job else _DEFAULT_PORT
+
+
+def _store_through_mpi(place: Place, timeout: timedelta) -> dist.Store | None:
+    """On a free port, which MPI tells the other ranks."""
+    try:
+        world = _mpi.load().COMM_WORLD
+    except ImportError:
+        return None
+    if (world.rank, world.size) != (place.rank, place.size):
+        return None  # mpi4py is for another MPI than the launcher
+    one_host = len(set(world.allgather(host_identity()))) == 1
+    address = _LOOPBACK if one_host else socket.gethostname()
+    if place.rank == 0:
+        store = dist.TCPStore(address, 0, place.size, True, timeout, wait_for_workers=False)
+        world.bcast((address, store.port))
+        return store
+    address, port = world.bcast(None)
+    return dist.TCPStore(address, port, place.size, False, timeout)
+
+
+def _pick_device(wanted: torch.device | str | None, place: Place) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(("cuda" if count else "cpu") if wanted is None else wanted)
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or count == 0:
+        raise ValueError(f'device={wanted!r}: torch sees no such GPU here; use "cpu"')
+    # A launcher may show each rank its own GPU alone.
+    index = device.index if device.index is not None else 0 if count == 1 else place.local_rank
+    if index is None or index >= count:
+        raise ValueError(
+            f"rank {place.rank} has the local rank {index}, and this host has {count} GPUs: start "
+            "one rank per GPU with LOCAL_RANK set, or pass device="
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def init_process_group(
+    backend: str = "cgx",
+    *,
+    device: torch.device | str | None = None,
+    timeout: timedelta | None = None,
+) -> torch.device:
+    """Starts the default group under torchrun, mpirun, srun or plain python. Collective.
+
+    It returns this rank's device: `device`, or else its GPU if there are any, which it makes the
+    current one. It also sets RANK, WORLD_SIZE and LOCAL_RANK, which other libraries read.
+    """
+    env = os.environ
+    place = find_place({key: text for key, text in env.items() if _exported.get(key) != text})
+    chosen = _pick_device(device, place)
+    transports = [
+        _C.read_variable(f"CGX_{level}_COMMUNICATOR_TYPE") for level in ("INNER", "CROSS")
+    ]
+    if "MPI" in transports:
+        _mpi.load()  # now, while all processes take part
+    store: dist.Store | None = None
+    if place.launcher is None:
+        store = dist.HashStore()
+    elif place.launcher.is_mpi and not env.get("MASTER_ADDR") and not env.get("MASTER_PORT"):
+        store = _store_through_mpi(place, timeout or dist.default_pg_timeout)
+    if store is None:
+        address, port = meeting_point(place, env)
+        env.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    dist.init_process_group(
+        backend, timeout=timeout, world_size=place.size, rank=place.rank, store=store
+    )
+    for variable, value in zip(_EXPORTED, (place.rank, place.size, place.local_rank), strict=True):
+        if value is not None and variable not in env:
+            env[variable] = _exported[variable] = str(value)
+    launcher = place.launcher.name if place.launcher else "python"
+    logger.info("rank %d of %d under %s, on %s", place.rank, place.size, launcher, chosen)
+    return chosen

@@ -1,0 +1,91 @@
+// The terms in which an algorithm writes down one piece's stages.
+#pragma once
+
+#include "collective/plan.h"
+#include "collective/scratch.h"
+
+namespace cgx {
+
+// Ranks that reduce together: those of a host, or those of a rail. They go by their index here.
+struct Level {
+  Link link;
+  Algorithm algorithm;
+  std::vector<int> members;  // none if this rank takes no part
+  int index;
+  int most_members;  // on any rank's level, since all ranks must have the same stages
+  // The first members own `shares_each` consecutive shares.
+  int owners, first_share, shares_each;
+  int first_sender;  // see Batch
+  bool exact;        // whether its sums travel uncompressed
+  bool is_last;
+  float divisor;  // of its sums
+
+  int size() const { return static_cast<int>(members.size()); }
+  // The member `distance` places on, around the circle.
+  int after(int distance) const { return ((index + distance) % size() + size()) % size(); }
+};
+
+// What the sum of so many ranks is divided by while it waits in the tensor: for fp16 a power of two
+// that keeps it in range, and otherwise 1.
+float headroom(DType dtype, int ranks);
+
+// Whatever is about an owner who has no segments in this piece does nothing.
+class Schedule {
+ public:
+  Schedule(Plan& plan, const Scratch& scratch, std::vector<Part> parts);
+
+  // Codes this rank's values of the owners' shares, and sends them to members with the next
+  // exchange.
+  struct Delivery {
+    int owner, member;
+  };
+  void send_values(const Level& level, const std::vector<Delivery>& deliveries);
+  void receive_values(const Level& level, Delivery from);
+
+  // Adds what all other members sent of this rank's own shares, and ends the level's sum.
+  void add_all(const Level& level);
+  // Adds what one member sent, which is a sum of `ranks` ranks. At the owner it ends the level's
+  // sum.
+  void add_one(const Level& level, Delivery from, int ranks);
+
+  // For the bytes of the result.
+  void send_results(const Level& level, Delivery to);
+  void receive_results(const Level& level, Delivery from);
+  // Decodes all shares but `own`.
+  void decode_results(int own);
+
+  // Ends a stage.
+  void exchange(const Level& level);
+
+ private:
+  const Boxes& boxes(const Level& level) const;
+  Size size_of_shares(const Level& level, int owner) const;
+  int64_t inbox(const Level& level, Delivery from) const;
+  void append_shares(const Level& level, int owner, int64_t wire_offset, RunRange& range);
+  void add(const Level& level, int owner, Operation op);
+  void code(const Operation& op);
+  void post(const Level& level, bool sends, int member, int64_t offset, int64_t bytes, Size size);
+  void post_results(const Level& level, bool sends, Delivery delivery);
+  RunRange new_range() const { return {static_cast<int>(plan_.runs.size())}; }
+
+  Plan& plan_;
+  const Scratch& scratch_;
+  const std::vector<Part> parts_;
+  const int piece_;
+  std::vector<int64_t> result_offsets_;  // by share, without gaps
+  std::vector<Step>& steps_;
+};
+
+// An algorithm's two halves. After `scatter`, each owner has the level's sum of its shares. After
+// `gather`, each member has all owners' results.
+namespace sra {
+void scatter(const Level& level, Schedule& schedule);
+void gather(const Level& level, Schedule& schedule);
+}  // namespace sra
+
+namespace ring {
+void scatter(const Level& level, Schedule& schedule);
+void gather(const Level& level, Schedule& schedule);
+}  // namespace ring
+
+}  // namespace cgx
