@@ -4,6 +4,7 @@ Needs pip install ".[accuracy]", and downloads two models from huggingface.co.
 """
 
 import argparse
+import os
 import pydoc_data.topics
 import statistics
 
@@ -88,6 +89,7 @@ def main(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("CGX_INNER_COMMUNICATOR_TYPE", "GLOO")  # bytes are counted at sockets
     parser = make_parser(__doc__, bits=[4, 2])
     parser.add_argument("--transformer", default="distilbert/distilgpt2", help="name or folder")
     parser.add_argument("--cnn", default="microsoft/resnet-50", help="name or folder")

@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 import functools
 import statistics
+import sys
 import types
 from collections.abc import Callable
 
 import launch
+import links
 import sockets
 import torch
 import torch.distributed as dist
@@ -22,6 +24,7 @@ class Method:
     run: Callable[[torch.Tensor], object]
     bits: int  # of precision, which sets how far off an element may be
     averages: bool = True
+    dtype: torch.dtype | None = None
 
 
 def _methods(args: argparse.Namespace) -> list[Method]:
@@ -31,6 +34,14 @@ def _methods(args: argparse.Namespace) -> list[Method]:
         hook(dist.group.WORLD, types.SimpleNamespace(buffer=lambda: tensor)).wait()
 
     methods = [Method(backend, dist.all_reduce, 20, averages=False), Method(hook_name, run_hook, 8)]
+    if args.datatype == "float":  # as if the gradients were fp16 already: no conversion is timed
+        methods.append(Method(f"{backend} fp16", dist.all_reduce, 8, False, torch.float16))
+    if (mpi := sys.modules.get("mpi4py.MPI")) and args.device == "cpu" and args.datatype == "float":
+
+        def run_mpi(tensor: torch.Tensor) -> None:
+            mpi.COMM_WORLD.Allreduce(mpi.IN_PLACE, tensor.numpy())
+
+        methods.append(Method("MPI", run_mpi, 20, averages=False))
     for codec in CODECS:
         for bits in args.bits:
             run = functools.partial(cgx_py.all_reduce, bits=bits, codec=codec)
@@ -50,11 +61,14 @@ def _count_wrong(method: Method, result: torch.Tensor, truth: torch.Tensor) -> i
 
 def _measure(
     method: Method, values: torch.Tensor, args: argparse.Namespace
-) -> tuple[torch.Tensor, float, int]:
-    """Returns the average, the median seconds and the bytes written per call."""
-    tensor = torch.empty_like(values)
+) -> tuple[torch.Tensor, float, int, int]:
+    """Returns the average, the median seconds and per call the socket and link bytes."""
+    tensor = torch.empty_like(values, dtype=method.dtype)
     seconds, written = [], []
-    for _ in range(args.warmup_iters + args.iters):
+    for iteration in range(args.warmup_iters + args.iters):
+        if iteration == args.warmup_iters:
+            dist.barrier()
+            on_link = -links.bytes_on_the_link()
         tensor.copy_(values)
         before = sockets.bytes_written()
         launch.now(args)
@@ -63,8 +77,11 @@ def _measure(
         method.run(tensor)
         seconds.append(launch.now(args) - start)
         written.append(sockets.bytes_written() - before)
+    dist.barrier()
+    on_link += links.bytes_on_the_link()
+    busiest = launch.slowest([on_link // args.iters if args.link else 0])[0]
     median = statistics.median(launch.slowest(seconds[args.warmup_iters :]))
-    return tensor if method.averages else tensor / args.ranks, median, written[-1]
+    return tensor if method.averages else tensor / args.ranks, median, written[-1], int(busiest)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -74,6 +91,7 @@ def main(args: argparse.Namespace) -> None:
     columns = {"size": "10", "count": "10", "type": "8", "method": "11", "time_us": "10.0f"}
     columns |= {"algbw_GB/s": "10.3f", "busbw_GB/s": "10.3f", "#wrong": "6", "wire_bytes": "11"}
     columns |= {"rel_error": "10.1e", "speedup": "8.2f"}
+    columns |= {"link_bits": "10.2f"}
     report = Report("allreduce", args, columns)
     torch.manual_seed(dist.get_rank())
     size = args.minbytes
@@ -83,7 +101,7 @@ def main(args: argparse.Namespace) -> None:
         dist.all_reduce(truth)
         baseline = None
         for method in _methods(args):
-            result, seconds, written = _measure(method, values, args)
+            result, seconds, written, on_link = _measure(method, values, args)
             baseline = baseline or seconds
             algbw = values.nbytes / seconds / 1e9
             busbw = algbw * 2 * (args.ranks - 1) / args.ranks
@@ -91,7 +109,15 @@ def main(args: argparse.Namespace) -> None:
             error = float((result.double() - truth).norm() / truth.double().norm())
             described = values.nbytes, len(values), args.datatype, method.name
             report.add(
-                *described, seconds * 1e6, algbw, busbw, wrong, written, error, baseline / seconds
+                *described,
+                seconds * 1e6,
+                algbw,
+                busbw,
+                wrong,
+                written,
+                error,
+                baseline / seconds,
+                8 * on_link / len(values),
             )
             if wrong:
                 raise SystemExit(f"{method.name} got {wrong} elements wrong")

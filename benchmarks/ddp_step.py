@@ -34,8 +34,10 @@ def _setups(args: argparse.Namespace) -> dict[str, Setup]:
     return {**setups, "no traffic": lambda ddp: ddp.register_comm_hook(None, noop_hook)}
 
 
-def _measure(setup: Setup, args: argparse.Namespace) -> tuple[int, float, int]:
-    """Returns the parameter count, the median seconds and the bytes written per step."""
+def make_step(setup: Setup, args: argparse.Namespace) -> tuple[int, Callable[[], float]]:
+    """Returns the parameter count, and a function that makes a step and returns its seconds."""
+    if args.width % 8:
+        raise SystemExit(f"--width {args.width}: expected a multiple of the 8 attention heads")
     torch.manual_seed(0)
     layers = (
         nn.TransformerEncoderLayer(args.width, 8, 4 * args.width, dropout=0, batch_first=True)
@@ -47,25 +49,32 @@ def _measure(setup: Setup, args: argparse.Namespace) -> tuple[int, float, int]:
     setup(ddp)
     optimizer = torch.optim.SGD(ddp.parameters(), lr=1e-3)
     torch.manual_seed(1 + dist.get_rank())
-    seconds, written = [], []
-    for _ in range(_WARM_UP + args.iters):
+
+    def step() -> float:
         x, target = torch.randn(2, 1, args.tokens, args.width, device=args.device)
-        before = sockets.bytes_written()
         launch.now(args)
         dist.barrier()
         start = launch.now(args)
         optimizer.zero_grad()
         nn.functional.mse_loss(ddp(x), target).backward()
         optimizer.step()
-        seconds.append(launch.now(args) - start)
+        return launch.now(args) - start
+
+    return sum(parameter.numel() for parameter in ddp.parameters()), step
+
+
+def _measure(setup: Setup, args: argparse.Namespace) -> tuple[int, float, int]:
+    """Returns the parameter count, the median seconds and the bytes written per step."""
+    parameters, step = make_step(setup, args)
+    seconds, written = [], []
+    for _ in range(_WARM_UP + args.iters):
+        before = sockets.bytes_written()
+        seconds.append(step())
         written.append(sockets.bytes_written() - before)
-    parameters = sum(parameter.numel() for parameter in ddp.parameters())
     return parameters, statistics.median(launch.slowest(seconds[_WARM_UP:])), written[-1]
 
 
 def main(args: argparse.Namespace) -> None:
-    if args.width % 8:
-        raise SystemExit(f"--width {args.width}: expected a multiple of the 8 attention heads")
     columns = {"method": "11", "parameters": "11", "step_ms": "8.1f", "wire_bytes": "11"}
     report = Report("ddp_step", args, {**columns, "speedup": "8.2f"})
     baseline = None
@@ -75,10 +84,14 @@ def main(args: argparse.Namespace) -> None:
         report.add(name, parameters, seconds * 1e3, written, baseline / seconds)
 
 
-if __name__ == "__main__":
-    parser = make_parser(__doc__, bits=[4])
+def make_model_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = make_parser(description, bits=[4])
     parser.add_argument("--layers", type=launch.positive, default=4)
     parser.add_argument("--width", type=launch.positive, default=512)
     parser.add_argument("--tokens", type=launch.positive, default=64, help="per rank and step")
     parser.add_argument("-n", "--iters", type=launch.positive, default=15)
-    launch.run(parser, main)
+    return parser
+
+
+if __name__ == "__main__":
+    launch.run(make_model_parser(__doc__), main)

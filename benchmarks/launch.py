@@ -1,4 +1,4 @@
-"""Runs a benchmark's ranks: under torchrun, or self-started on loopback or a rate-limited link."""
+"""Runs a benchmark's ranks: under a launcher, or self-started on loopback or a limited link."""
 
 import argparse
 import os
@@ -16,6 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+import cgx_py
+from cgx_py._launch import find_place
+
 _STORE = "BENCHMARK_STORE"
 
 
@@ -25,26 +28,35 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _start_ranks(count: int, link: str | None) -> None:
+def _torchrun(host: int, hosts: int, ranks: int) -> list[str]:
+    options = f"--nnodes {hosts} --node-rank {host} --nproc-per-node {ranks // hosts}"
+    options += f" --master-addr {links.address_of(0)} --local-addr {links.address_of(host)}"
+    return [sys.executable, "-m", "torch.distributed.run", *options.split(), *sys.argv]
+
+
+def _start_ranks(count: int, link: str | None, hosts: int | None) -> None:
     if link:
         links.become_switch()
     command = [sys.executable, *sys.orig_argv[1:]]
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory() as folder:
         try:
-            for rank in range(count):
+            for index in range(hosts or count):
                 env = {"OMP_NUM_THREADS": "1", **os.environ, _STORE: f"file://{folder}/store"}
-                env |= {"RANK": str(rank), "WORLD_SIZE": str(count)}
-                env |= gpus.socket_environment(rank, "eth0" if link else "lo")
+                if hosts:
+                    command, env[_STORE] = _torchrun(index, hosts, count), "env://"
+                else:
+                    env |= {"RANK": str(index), "WORLD_SIZE": str(count)}
+                    env |= gpus.socket_environment(index, "eth0" if link else "lo")
                 if link:
-                    ranks.append(links.start_host(rank, link, command, env))
+                    ranks.append(links.start_host(index, link, command, env))
                 else:
                     ranks.append(subprocess.Popen(command, env={"GLOO_SOCKET_IFNAME": "lo", **env}))
             while None in (codes := [process.poll() for process in ranks]) and not any(codes):
                 time.sleep(0.2)
         finally:
             for process in ranks:
-                process.kill()
+                process.terminate() if hosts else process.kill()  # torchrun ends its ranks
                 process.wait()
     if any(codes):
         sys.exit(f"a rank failed; exit codes: {codes}")
@@ -58,10 +70,12 @@ def run(
 ) -> None:
     """Parses the command line, and calls `main` on every rank of a stock group."""
     parser.add_argument("--ranks", type=positive, help=f"how many to start (default: {ranks})")
-    parser.add_argument("--link", metavar="RATE", help="each rank's link, such as 1gbit")
+    parser.add_argument("--link", metavar="RATE", help="each host's link, such as 1gbit")
+    parser.add_argument("--hosts", type=positive, help="with --link; default: one per rank")
     parser.add_argument("--device", choices=devices, default="cpu")
     args = parser.parse_args()
-    if "RANK" not in os.environ:
+    place = find_place(os.environ)
+    if place.launcher is None:
         try:
             if args.link:
                 links.bits_per_second(args.link)
@@ -69,14 +83,23 @@ def run(
             parser.error(str(error))
         if args.ranks == 1:
             parser.error("--ranks 1: expected 2 or more, since one rank sends nothing")
-        _start_ranks(args.ranks or ranks, args.link)
+        if args.hosts and (not args.link or (args.ranks or ranks) % args.hosts):
+            parser.error(f"--hosts {args.hosts}: expected --link, and a multiple of it as --ranks")
+        _start_ranks(args.ranks or ranks, args.link, args.hosts)
         return
-    if _STORE not in os.environ and (args.ranks or args.link):
-        parser.error("--ranks and --link start ranks of their own: drop them, or drop torchrun")
-    rank, args.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    gpus.select_device(args.device, int(os.environ.get("LOCAL_RANK", rank)))
+    if _STORE not in os.environ and (args.ranks or args.link or args.hosts):
+        parser.error(
+            f"--ranks, --hosts and --link start ranks: drop them, or drop {place.launcher.name}"
+        )
+    args.ranks, timeout = place.size, timedelta(minutes=5)
+    device = gpus.select_device(
+        args.device, place.rank if place.local_rank is None else place.local_rank
+    )
     backend = "gloo" if args.device == "cpu" else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, os.environ.get(_STORE), timedelta(minutes=5), args.ranks, rank)
+    if _STORE in os.environ:
+        dist.init_process_group(backend, os.environ[_STORE], timeout, args.ranks, place.rank)
+    else:
+        cgx_py.init_process_group(backend, device=device, timeout=timeout)
     main(args)
     dist.barrier()
     dist.destroy_process_group()

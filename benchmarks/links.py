@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 _INSIDE = "BENCHMARK_SWITCH_NAMESPACE"
 _PATH = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
@@ -22,6 +23,19 @@ def bits_per_second(rate: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def shaping(rate: str) -> str:
+    """The bucket holds 1 ms of traffic, so an idle link gives a transfer no real head start."""
+    speed = bits_per_second(rate)
+    return f"root tbf rate {speed:.0f}bit burst {max(speed / 8000, 16384):.0f} latency 100ms"
+
+
+def bytes_on_the_link() -> int:
+    """What this host's interface has sent, with all headers."""
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    counters = next((line.split(":")[1].split() for line in lines if "eth0:" in line), None)
+    return int(counters[8]) if counters else 0
+
+
 def _tool(name: str) -> str:
     if found := shutil.which(name, path=_PATH):
         return found
@@ -32,6 +46,10 @@ def run_tool(command: str, host: int | None = None) -> None:
     name, *arguments = command.split()
     enter = [] if host is None else [_tool("nsenter"), f"--net=/proc/{host}/ns/net"]
     subprocess.run([*enter, _tool(name), *arguments], check=True)
+
+
+def address_of(index: int) -> str:
+    return f"10.0.{index // 250}.{index % 250 + 1}"
 
 
 def become_switch() -> None:
@@ -64,17 +82,14 @@ def start_host(
     os.close(announce)
     os.read(entered, 1)
     os.close(entered)
-    # The bucket holds 1 ms of traffic, so an idle link gives the next transfer no real head start.
-    speed = bits_per_second(rate)
-    shaping = f"root tbf rate {speed:.0f}bit burst {max(speed / 8000, 16384):.0f} latency 100ms"
     try:
         run_tool(f"ip link add port{index} type veth peer name eth0 netns {host.pid}")
         run_tool(f"ip link set port{index} master switch up")
-        run_tool(f"tc qdisc add dev port{index} {shaping}")
-        run_tool(f"ip address add 10.0.{index // 250}.{index % 250 + 1}/16 dev eth0", host.pid)
+        run_tool(f"tc qdisc add dev port{index} {shaping(rate)}")
+        run_tool(f"ip address add {address_of(index)}/16 dev eth0", host.pid)
         run_tool("ip link set lo up", host.pid)
         run_tool("ip link set eth0 up", host.pid)
-        run_tool(f"tc qdisc add dev eth0 {shaping}", host.pid)
+        run_tool(f"tc qdisc add dev eth0 {shaping(rate)}", host.pid)
     except BaseException:
         host.kill()
         raise

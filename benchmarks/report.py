@@ -5,7 +5,9 @@ import json
 import os
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -55,11 +57,17 @@ def _processor() -> str:
 class Report:
     """`columns` maps each name to a format that starts with its width. Only rank 0 reports."""
 
-    def __init__(self, name: str, args: argparse.Namespace, columns: dict[str, str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        args: argparse.Namespace,
+        columns: dict[str, str],
+        earlier_rows: Sequence[dict[str, Any]] = (),
+    ) -> None:
         self._silent = dist.is_initialized() and dist.get_rank() != 0
         self._columns = columns
         self._path = args.json
-        self._rows: list[dict[str, object]] = []
+        self.rows = list(earlier_rows)
         machine = {"processor": _processor(), "cores": os.cpu_count(), **describe_build()}
         del machine["module"], machine["CUDA kernels"]
         if torch.cuda.is_initialized():
@@ -79,9 +87,11 @@ class Report:
         if not self._silent:
             print(line, flush=True)
 
-    def add(self, *values: object) -> None:
+    def add(self, *values: object, **unprinted: object) -> None:
         row = dict(zip(self._columns, values, strict=True))
-        self._rows.append(row)
+        self.rows.append(row | unprinted)
         self._print(" ".join(format(row[name], f">{spec}") for name, spec in self._columns.items()))
         if self._path and not self._silent:
-            Path(self._path).write_text(json.dumps({**self._header, "rows": self._rows}, indent=1))
+            unfinished = Path(f"{self._path}.part")  # so that an interrupt loses no earlier row
+            unfinished.write_text(json.dumps({**self._header, "rows": self.rows}, indent=1))
+            unfinished.replace(self._path)

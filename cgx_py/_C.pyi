@@ -132,6 +132,7 @@ class ExactScope:
     def active() -> bool: ...
 
 class Plan:
+    compresses: bool
     span_bytes: list[int]
     bytes_sent: int
     bytes_across_hosts: int
@@ -205,7 +206,7 @@ class Engine:
         plan: Plan,
         divisor: int,
         round: int,
-        meter: Meter,
+        meter: Meter | None,
         residuals: Residuals | None,
         /,
     ) -> c10d.Work: ...

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ._tuning.error_bound import Track
+
 FORMAT = "cgx_py.CGXState"
 VERSION = 1
 
@@ -30,6 +32,7 @@ class Checkpoint:
     error_feedback: bool
     residuals: dict[str, torch.Tensor] | None  # of this rank; None if they were not saved
     absent_residuals: int = 0  # saved, but the loader did not ask for them
+    tracks: dict[str, Track] | None = None  # with max_error
 
     def uses(self) -> int:
         return sum(layer.uses for layer in self.layers.values())
@@ -48,6 +51,9 @@ def write(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         "codebook_steps": checkpoint.codebook_steps,
         "error_feedback": checkpoint.error_feedback,
     }
+    if checkpoint.tracks is not None:
+        tracks = checkpoint.tracks.items()
+        saved["max_error"] = tuple((key, *dataclasses.astuple(track)) for key, track in tracks)
     if checkpoint.residuals is not None:
         residuals = checkpoint.residuals
         own = {"uses": checkpoint.uses(), "count": len(residuals), "residuals": residuals}
@@ -105,6 +111,21 @@ def _read_bit_changes(saved: Mapping[str, Any]) -> BitChanges:
         raise _damaged(f"set_bits is {changes!r:.60}") from None
 
 
+def _read_tracks(saved: Mapping[str, Any], layers: Mapping[str, SavedLayer]) -> dict[str, Track]:
+    tracks = {}
+    for entry in _field(saved, "max_error", tuple):
+        match entry:
+            case (str(key), int(bits), bool(), tuple(recent), int(), int(), float() | None) if (
+                key in layers
+                and bits in (*range(1, 9), 32)
+                and all(isinstance(error, float) for error in recent)
+            ):
+                tracks[key] = Track(*entry[1:])
+            case _:
+                raise _damaged(f"max_error has the entry {entry!r:.60}")
+    return tracks
+
+
 def _read_residuals(own: object, path: str, checkpoint: Checkpoint) -> dict[str, Any] | None:
     if _field(own, "uses", int, path) != checkpoint.uses():
         return None  # a partial load left a fresh state's entry in place
@@ -141,6 +162,8 @@ def read(saved: object, rank: int) -> Checkpoint:
         _field(saved, "error_feedback", bool),
         None,
     )
+    if "max_error" in saved:
+        checkpoint.tracks = _read_tracks(saved, checkpoint.layers)
     ranks = _field(saved, "ranks", dict) if "ranks" in saved else {}
     if checkpoint.error_feedback and str(rank) in ranks:
         checkpoint.residuals = _read_residuals(ranks[str(rank)], f"ranks.{rank}.", checkpoint)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from . import _C
 from ._cuda import can_use_nccl
 from ._engines import check_calls_of, engine_for, resolve_group, timeout_of
-from ._settings import parse
+from ._settings import parse, refuse_tuning
 
 _side_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
 _side_groups = weakref.WeakKeyDictionary()
@@ -37,6 +37,7 @@ def all_reduce(
             "error_feedback needs to tell one tensor from another, which all_reduce cannot: "
             "leave it out, or use cgx_py.register(ddp)"
         )
+    refuse_tuning(settings, "all_reduce")
     if _C.ExactScope.active():
         settings = parse(_C.Use.call, {**compression_params, "bits": _C.exact_bits})
     average = op == dist.ReduceOp.AVG

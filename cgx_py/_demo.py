@@ -16,7 +16,7 @@ from ._hook import register
 _CONTEXT, _WIDTH, _BATCH = 64, 128, 16
 
 
-class _ByteTransformer(nn.Module):
+class ByteTransformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, _WIDTH)
@@ -46,7 +46,7 @@ class _Outcome:
     seconds: float
 
 
-def _load_windows() -> tuple[torch.Tensor, torch.Tensor]:
+def load_windows() -> tuple[torch.Tensor, torch.Tensor]:
     """Training and held-out text: the language reference, which ships with Python."""
     paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
     text = "\n".join(dict.fromkeys(paragraphs)).encode()  # topics repeat one another
@@ -62,9 +62,9 @@ def _show(line: str) -> None:
 
 
 def _train(name: str, steps: int, **params: object) -> _Outcome:
-    training, held_out = _load_windows()
+    training, held_out = load_windows()
     torch.manual_seed(0)
-    model = DistributedDataParallel(_ByteTransformer())
+    model = DistributedDataParallel(ByteTransformer())
     state = register(model, **params)  # type: ignore[arg-type]
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(

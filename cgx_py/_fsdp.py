@@ -20,7 +20,7 @@ from ._collectives import exact
 from ._engines import cgx_backend
 from ._layers import Layer
 from ._reroute import rerouted
-from ._settings import parse
+from ._settings import parse, refuse_tuning
 from ._state import LAYER_MIN_SIZE, CGXState
 from ._traffic import Shape, can_compress
 from ._widths import Patterns
@@ -44,7 +44,7 @@ class _ReduceScatter:
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any
     ) -> None:
-        traffic, widths = self._state._traffic, self._state._widths
+        traffic, widths = self._state._traffic, self._state._tuner.widths
         if can_compress(input_tensor):
             traffic.start(group, input_tensor, self._shape, widths, op == dist.ReduceOp.AVG).wait()
             output_tensor.copy_(input_tensor.view(group.size(), -1)[group.rank()])
@@ -68,7 +68,9 @@ class _Replicas:
         (tensor,), traffic = tensors, self._state._traffic
         if can_compress(tensor):
             average = options.reduceOp == dist.ReduceOp.AVG
-            return traffic.start(self._group, tensor, self._shape, self._state._widths, average)
+            return traffic.start(
+                self._group, tensor, self._shape, self._state._tuner.widths, average
+            )
         traffic.count_exact(self._group.size(), tensor, self._shape)
         with exact():
             return self._group.allreduce(tensors, options)
@@ -134,8 +136,8 @@ def compress_fsdp(
 ) -> CGXState:
     """Compresses the gradients of a model that `fully_shard` has been applied to. Not collective.
 
-    The keywords and the result are those of `register`, without error feedback. The all-gather of
-    the weights stays exact.
+    The keywords and the result are those of `register`, without error feedback, `auto` and
+    `max_error`. The all-gather of the weights stays exact.
     """
     groups = list(dict.fromkeys(_parameter_groups(model))) if hasattr(model, "modules") else []
     if not groups:
@@ -145,14 +147,20 @@ def compress_fsdp(
         )
     for group in groups:
         _check(group)
-    feedback = parse(_C.Use.hook, compression_params)["CGX_COMPRESSION_ERROR_FEEDBACK"]
+    settings = parse(_C.Use.hook, compression_params)
+    feedback = settings["CGX_COMPRESSION_ERROR_FEEDBACK"]
     if feedback.text == "1":
         why = "is not for FSDP, where each rank would keep a residual of the whole model"
         if feedback.source == _C.Source.argument:
             raise ValueError(f"error_feedback {why}: leave it out")
         warnings.warn(f"CGX_COMPRESSION_ERROR_FEEDBACK {why}: it has no effect", stacklevel=2)
     parameters = {**compression_params, "error_feedback": False}
+    refuse_tuning(settings, "FSDP")
+    if settings.adaptive:
+        warnings.warn(f"{settings.adaptive} is not for FSDP, which uses 4 bits", stacklevel=2)
+        parameters["bits"] = 4
     state = CGXState(None, layer_min_size, parameters, model=model, layers=layers)
+    state._is_for_fsdp = True
     for group in groups:
         _compress_group(state, group)
     state._layers.forget_values()  # FSDP swaps its parameters for others, and frees them

@@ -54,27 +54,39 @@ def _start(state: CGXState, bucket: Bucket) -> torch.futures.Future[torch.Tensor
     active = _ActiveRanks(group, buffer.device) if _ActiveRanks.matter_to(ddp) else None
     pending = feedback.begin(shape.layers, buffer.device) if feedback and group.size() > 1 else None
 
+    probe = None
     if can_compress(buffer):
+        if group.size() > 1:
+            probe = state._tuner.begin(group, buffer, shape.layers)
         residuals = feedback.residuals_for(pending) if feedback and pending else None
-        work = state._traffic.start(group, buffer, shape, state._widths, residuals=residuals)
+        work = state._traffic.start(group, buffer, shape, state._tuner.widths, residuals=residuals)
     else:
         with exact():
             work = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
         state._traffic.count_exact(group.size(), buffer, shape)
     for layer in shape.layers:
         layer.uses += 1
+    result, last, sample = work.get_future(), work, probe.sample if probe else None
+    if sample:  # it ends after the bucket, which is ahead of it in the queue
+        last = state._traffic.start_measuring(group, sample.values, state._tuner.widths)
 
     def finish(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
-        average = done.value()[0]
+        average: torch.Tensor = result.value()[0]
+        done.value()
+        if probe:
+            probe.finish(average)
         if active:
             active.rescale(average)
         if pending:
             pending.check(average)
         return average
 
-    future: torch.futures.Future[torch.Tensor] = work.get_future().then(finish)
+    future: torch.futures.Future[torch.Tensor] = last.get_future().then(finish)
+    if sample:
+        state._tuner.sampler.keep(sample, future)
     if bucket.is_last and in_backward() and buffer.is_cpu:
-        after_backward(work.wait)  # Ctrl-C interrupts this, but not DDP's own wait, which follows
+        # Ctrl-C interrupts these, but not DDP's own wait, which follows.
+        after_backward(lambda: (work.wait(), last.wait()))
     if feedback and pending:
         pending.future = future
         if bucket.is_last:
@@ -141,7 +153,8 @@ def register(
                 "hook: change the bits with its state's set_bits(), or wrap the model again"
             )
         return state
-    remember(wrapper, wrapper.module)
+    if model is not None:  # otherwise the state does it
+        remember(wrapper, wrapper.module)
     state = CGXState(
         wrapper.process_group,
         layer_min_size,

@@ -35,6 +35,7 @@ class Layer:
     codec: str = "exact"
     bits: int = _C.exact_bits
     wire_bits: float = 0.0  # per value, with all overhead
+    error: float | None = None  # relative, as last measured
 
     @property
     def length(self) -> int:

@@ -15,10 +15,10 @@ logger = logging.getLogger("cgx_py")
 def _nearest_variable(name: str) -> str:
     known = [setting.variable for setting in _C.declarations]
     name = name.strip().upper()
-    # People leave out the middle of long names, as in CGX_BITS.
+    # People leave out the middle of long names, as in CGX_BITS. The main settings come first.
     words = set(name.split("_"))
-    candidates = [variable for variable in known if words <= set(variable.split("_"))] or known
-    return difflib.get_close_matches(name, candidates, n=1, cutoff=0)[0]
+    longer = (variable for variable in known if words <= set(variable.split("_")))
+    return next(longer, None) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
 def _warn_about_variables() -> None:
@@ -60,6 +60,18 @@ def parse(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
     return _C.Settings(use, as_texts(arguments))
 
 
+def refuse_tuning(settings: _C.Settings, what: str) -> None:
+    """Raises ValueError for an argument that only the DDP hook can follow."""
+    for setting in _C.declarations:
+        value = settings[setting.variable]
+        tunes = setting.key in ("max_error", "min_bits") or value.text == "auto"
+        if tunes and value.source == _C.Source.argument:
+            raise ValueError(
+                f"{setting.key}={value.text} is not for {what}, since it needs a DDP model's steps "
+                "and layers: give a number of bits, or use cgx_py.register(ddp)"
+            )
+
+
 def apply(settings: _C.Settings) -> None:
     """Sets the log level, and warns about unknown variables."""
     _apply_log_level(settings)
@@ -76,4 +88,6 @@ def read(use: _C.Use, arguments: Mapping[str, object]) -> _C.Settings:
         and settings["CGX_COMPRESSION_BUCKET_SIZE"].source != _C.Source.default
     ):
         _recommend_hadamard()
+    if use == _C.Use.hook and settings["CGX_COMPRESSION_MIN_BITS"].text and not settings.adaptive:
+        warnings.warn('min_bits has no effect without bits="auto" or max_error', stacklevel=1)
     return settings

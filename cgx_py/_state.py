@@ -17,6 +17,7 @@ from ._feedback import Feedback
 from ._layers import Layers, real_shape
 from ._settings import as_texts, read
 from ._traffic import Traffic
+from ._tuning.tuner import Tuner
 from ._widths import Patterns, Widths
 from ._wrappers import name_in, remember, wrappers_using
 
@@ -30,9 +31,9 @@ class CGXState:
         process_group: the group that DDP uses. None finds it, and it need not exist until the first
             step. On a "cgx" group, plain `all_reduce` calls are exact once a state is bound to it.
         layer_min_size: parameters with fewer values stay exact, as do all 1-D parameters.
-        compression_params: any of `bits`, `codec`, `bucket_size`, `stochastic`, `error_feedback`
-            and `seed`, the same on every rank. They beat the `CGX_*` variables, which are read now;
-            only the scratch cap is the group's own.
+        compression_params: any of `bits`, `max_error`, `min_bits`, `codec`, `bucket_size`,
+            `stochastic`, `error_feedback` and `seed`, the same on every rank. They beat the `CGX_*`
+            variables, which are read now; the scratch cap and the route are the group's own.
         model: names the parameters, and makes results independent of DDP's options. The hook also
             updates the codebooks that it finds there.
         layers: bits by name pattern, such as `{"*.embed*": 8, "head.*": 32}`. The first match wins.
@@ -67,39 +68,60 @@ class CGXState:
             process_group = model.process_group
             remember(model, model.module)
         self._layers = Layers(model.module if isinstance(model, DistributedDataParallel) else model)
-        self._widths = Widths(settings, size, {} if layers is None else layers, self._layers)
-        self._initial_widths = self._widths
+        self._initial_widths = Widths(
+            settings, size, {} if layers is None else layers, self._layers
+        )
         self._bit_changes: _checkpoint.BitChanges = None, None
         feeds_back = settings["CGX_COMPRESSION_ERROR_FEEDBACK"].text == "1"
         self._feedback = Feedback(grad_scaler) if feeds_back else None
         self._traffic = Traffic()
+        self._tuner = Tuner(self._initial_widths, self._traffic)
+        self._is_for_fsdp = False
         self._codebooks = books_for_hook(model, codebooks)
         self._group: dist.ProcessGroup | None = None
         self._follows_ddp = process_group is None
         if process_group is not None or dist.is_initialized():
             self._bind(process_group)
 
-    def stats(self) -> dict[str, Any]:
-        """This rank's totals so far. Not collective. docs/usage.md explains the keys."""
+    def stats(self, flat: bool = False) -> dict[str, Any]:
+        """This rank's totals so far. Not collective. docs/usage.md explains the keys.
+
+        With `flat`, it has only the numbers, under names such as "cgx/error/head.weight".
+        """
+        tuning = self._tuner.stats()
         layers = {
             layer.name: {
                 "values": layer.length,
                 "codec": layer.codec,
                 "bits": layer.bits,
                 "wire_bits": layer.wire_bits,
+                "error": 0.0 if layer.codec == "exact" else layer.error,
             }
             for layer in self._layers
             if layer.wire_bits
         }
-        return {**self._traffic.stats(), "layers": layers}
+        totals = self._traffic.stats()
+        if not flat:
+            return {**totals, **tuning, "layers": layers}
+        numbers = {f"cgx/{key}": value for key, value in totals.items()}
+        if "auto" in tuning:
+            numbers["cgx/auto_bits"] = tuning["auto"]["bits"]
+        for layer in filter(self._tuner.widths.is_large, self._layers):
+            for key in ("bits", "error"):
+                if (value := layers.get(layer.name, {}).get(key)) is not None:
+                    numbers[f"cgx/{key}/{layer.name}"] = value
+        return numbers
 
-    def set_bits(self, bits: int | None = None, layers: Patterns | None = None) -> None:
+    def set_bits(self, bits: int | str | None = None, layers: Patterns | None = None) -> None:
         """Changes the bits from the next backward on. All ranks must call it before the same one.
 
         `bits` is for the layers that no pattern matches, and `layers` replaces all patterns. None
-        keeps what was there.
+        keeps what was there. A number ends `auto` or `max_error`.
         """
-        self._widths = self._widths.changed(bits, layers, self._layers)
+        widths = self._tuner.widths.changed(bits, layers, self._layers)
+        if self._is_for_fsdp and widths.settings.adaptive:
+            raise ValueError(f"{widths.settings.adaptive} is not for FSDP: give a number of bits")
+        self._tuner.follow(widths)
         old_bits, old_patterns = self._bit_changes
         self._bit_changes = (
             old_bits if bits is None else str(bits),
@@ -112,6 +134,7 @@ class CGXState:
         With error feedback it differs between ranks, so each should save its own.
         """
         group, layers = self._current_group(), list(self._layers)
+        tracks = self._tuner.tracks()
         checkpoint = _checkpoint.Checkpoint(
             group.size(),
             {
@@ -121,9 +144,10 @@ class CGXState:
             self._bit_changes,
             tuple(books.steps for books in self._codebooks),
             self._feedback is not None,
-            self._feedback.copy_residuals(filter(self._widths.is_large, layers))
+            self._feedback.copy_residuals(filter(self._tuner.widths.is_large, layers))
             if self._feedback
             else None,
+            tracks=None if tracks is None else {each.key: tracks[each] for each in tracks},
         )
         return _checkpoint.write(checkpoint, group.rank())
 
@@ -154,7 +178,8 @@ class CGXState:
         known = {layer.key: layer for layer in self._layers}
         for key, entry in saved.layers.items():
             known[key].number, known[key].uses = entry.number, entry.uses
-        self._widths, self._bit_changes = widths, saved.bit_changes
+        self._tuner.load(widths, {known[key]: each for key, each in (saved.tracks or {}).items()})
+        self._bit_changes = saved.bit_changes
         for books, steps in zip(self._codebooks, saved.codebook_steps, strict=False):
             books.steps = steps
         if self._feedback:

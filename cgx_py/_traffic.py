@@ -46,6 +46,7 @@ class Traffic:
         self._planned_layers = 0
         self._meter = _C.Meter()
         self._calls = self._bytes_sent = self._bytes_uncompressed = 0
+        self._bytes_across_hosts = self._bytes_measuring = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Traffic, ()
@@ -56,10 +57,15 @@ class Traffic:
             "calls": self._calls,
             "bytes_sent": sent,
             "bytes_uncompressed": uncompressed,
+            "bytes_across_hosts": self._bytes_across_hosts,
+            "bytes_measuring": self._bytes_measuring,
             "ratio": uncompressed / sent if sent else 1.0,
             "seconds": self._meter.seconds,
             "coding_seconds": self._meter.coding_seconds,
         }
+
+    def seconds(self) -> tuple[float, float]:
+        return self._meter.seconds, self._meter.coding_seconds
 
     def start(
         self,
@@ -84,7 +90,17 @@ class Traffic:
         divisor = group.size() if average else 1
         work = engine.run_plan(buffer, cached.plan, divisor, first, self._meter, residuals)
         self._count(cached.plan.bytes_sent, cached.plan.bytes_uncompressed)
+        self._bytes_across_hosts += cached.plan.bytes_across_hosts
         return work
+
+    def start_measuring(
+        self, group: dist.ProcessGroup, values: torch.Tensor, widths: Widths, average: bool = True
+    ) -> dist.Work:
+        """Collective. Reduces samples or timings exactly, in one queue with the gradients."""
+        engine = engine_for(group, values.device, widths.settings)
+        plan = engine.plan([_C.Span(len(values), 0, _C.Coding())], values, _C.Collective.all_reduce)
+        self._bytes_measuring += plan.bytes_sent
+        return engine.run_plan(values, plan, group.size() if average else 1, 0, None, None)
 
     def count_exact(self, world: int, buffer: torch.Tensor, shape: Shape) -> None:
         """For a buffer that torch reduces itself."""
@@ -125,7 +141,8 @@ def _make_plan(
     for layer, (length, _), coding, sent in zip(
         layers, sizes, codings, plan.span_bytes, strict=False
     ):
-        layer.codec, layer.bits = coding.codec.name, coding.bits
         layer.wire_bits = 8 * sent / max(length, 1)
+        used = coding if plan.compresses else _C.Coding()
+        layer.codec, layer.bits = used.codec.name, used.bits
     logger.debug("planned a bucket of %d layers: %d bytes per step", len(layers), plan.bytes_sent)
     return plan

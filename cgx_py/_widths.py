@@ -1,5 +1,6 @@
 """Chooses each layer's coding: small layers stay exact, and name patterns override the bits."""
 
+import copy
 import difflib
 import fnmatch
 import warnings
@@ -31,6 +32,8 @@ class Widths:
         self.settings, self.layer_min_size = settings, layer_min_size
         self.patterns = dict(patterns)
         self._chosen: dict[Layer, _C.Settings] = {}
+        self._tuned: dict[Layer, _C.Settings] = {}
+        self._others = settings
         for pattern, bits in patterns.items():
             if bits is None:
                 raise ValueError(f"layers[{pattern!r}] is None: expected bits, or 32 for exact")
@@ -38,6 +41,11 @@ class Widths:
                 own = settings.with_arguments(as_texts({"bits": bits}))
             except ValueError as error:
                 raise ValueError(f"layers[{pattern!r}]: {error}") from None
+            if own.adaptive:
+                raise ValueError(
+                    f"layers[{pattern!r}] is {bits!r}: expected a number of bits. Pass "
+                    'bits="auto" for all layers that no pattern matches'
+                )
             claimed = self._claim(pattern, layers)
             self._chosen |= dict.fromkeys(claimed, own)
             if own.coding(_ANY_LENGTH).bits != _C.exact_bits and not any(
@@ -64,13 +72,25 @@ class Widths:
         patterns = self.patterns if patterns is None else patterns
         return Widths(settings, self.layer_min_size, patterns, layers)
 
+    def tuned(self, bits: int, by_layer: Mapping[Layer, int]) -> "Widths":
+        """With the bits that `auto` or `max_error` chose, for the layers that no pattern took."""
+        widths, needed = copy.copy(self), {bits, *by_layer.values()}
+        at = {each: self.settings.with_arguments({"bits": str(each)}) for each in needed}
+        widths._others, widths._tuned = at[bits], {key: at[each] for key, each in by_layer.items()}
+        return widths
+
+    def is_tunable(self, layer: Layer) -> bool:
+        smallest = int(self.settings["CGX_COMPRESSION_MINIMAL_SIZE"].text)
+        return self.is_large(layer) and layer not in self._chosen and layer.length >= smallest
+
     def is_large(self, layer: Layer) -> bool:
         return layer.parameter.dim() >= 2 and layer.parameter.numel() >= self.layer_min_size
 
     def coding(self, layer: Layer) -> _C.Coding:
         if not self.is_large(layer):
             return _C.Coding()
-        return self._chosen.get(layer, self.settings).coding(layer.length)
+        settings = self._chosen.get(layer) or self._tuned.get(layer) or self._others
+        return settings.coding(layer.length)
 
     def _claim(self, pattern: str, layers: Layers) -> list[Layer]:
         names = [path for layer in layers for path in layer.paths]

@@ -153,6 +153,7 @@ void bind_engine(py::module_& m) {
       .def_static("active", &ExactScope::active);
 
   py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan")
+      .def_readonly("compresses", &Plan::compresses)
       .def_readonly("span_bytes", &Plan::span_bytes)
       .def_readonly("bytes_across_hosts", &Plan::bytes_across_hosts)
       .def_readonly("bytes_sent", &Plan::bytes_sent)

@@ -1,8 +1,9 @@
 """Trains a byte-level language model with DDP and compressed gradients.
 
     torchrun --standalone --nproc-per-node 2 examples/train_ddp.py --bits 4
+    mpirun -n 2 python examples/train_ddp.py --bits auto
 
-Only the two lines that use `state` differ from plain DDP.
+Only the lines that use `cgx_py` or `state` differ from plain DDP.
 """
 
 import argparse
@@ -21,7 +22,7 @@ CONTEXT, BATCH = 12, 256
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Predicts each byte from the 12 before it.")
-    parser.add_argument("--bits", type=int, help="1 to 8, or 32 for exact")
+    parser.add_argument("--bits", help="1 to 8, 32 for exact, or auto")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     args = parser.parse_args()
@@ -30,7 +31,7 @@ def main() -> None:
     )
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().unfold(0, CONTEXT + 1, 1)
 
-    dist.init_process_group("gloo")
+    device = cgx_py.init_process_group()
     torch.manual_seed(dist.get_rank())  # each rank draws its own batches; DDP shares the weights
     model = DistributedDataParallel(
         nn.Sequential(
@@ -39,13 +40,13 @@ def main() -> None:
             nn.Linear(CONTEXT * 32, 512),
             nn.GELU(),
             nn.Linear(512, 256),
-        )
+        ).to(device)
     )
     state = cgx_py.register(model, bits=args.bits)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for step in range(1, args.steps + 1):
-        batch = windows[torch.randint(len(windows), (BATCH,))]
+        batch = windows[torch.randint(len(windows), (BATCH,))].to(device)
         loss = nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1])
         optimizer.zero_grad()
         loss.backward()

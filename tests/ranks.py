@@ -167,7 +167,7 @@ def run_command(*command, env=None, cwd=ROOT, timeout=180, check=True):
 
 
 def torchrun(*arguments, **options):
-    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     return run_command(
         sys.executable, *launcher, "--nproc-per-node", 2, *arguments, env=env, **options

@@ -162,12 +162,14 @@ def reports(rank, world):
     written = sockets.bytes_written() - written
     stats = json.loads(json.dumps(state.stats()))
     assert written * 0.98 < stats["bytes_sent"] - before <= written
+    assert stats["bytes_across_hosts"] == stats["bytes_sent"]
     assert stats["ratio"] == stats["bytes_uncompressed"] / stats["bytes_sent"] > 4
     assert 0 < stats["coding_seconds"] < stats["seconds"]
 
     layers = stats["layers"]
     assert list(layers) == [name for name, _ in ddp.module.named_parameters()]
     assert 4.15 < layers["embed.weight"].pop("wire_bits") < 4.25
+    assert 0 < layers["embed.weight"].pop("error") < 0.2
     assert layers["embed.weight"] == {"values": 20000, "codec": "hadamard", "bits": 4}
     for name in ("body.0.weight", "body.1.bias", "norm.weight", "head.weight"):
         assert (layers[name]["codec"], layers[name]["bits"], layers[name]["wire_bits"]) == (
@@ -180,7 +182,7 @@ def reports(rank, world):
 
 def test_stats_agree_with_the_sockets():
     parameters = sum(parameter.numel() for parameter in Net(depth=8).parameters())
-    assert sum(run_ranks(reports, 3)) == 3 * 2 * (3 - 1) * 4 * parameters
+    assert sum(run_ranks(reports, 3, hosts="abc")) == 3 * 2 * (3 - 1) * 4 * parameters
 
 
 def state_before_group(rank, world, path):

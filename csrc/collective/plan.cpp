@@ -81,7 +81,8 @@ int exchanges_of(const Level& level) {
 void fit_pipeline(const Grid& grid, const Resources& resources, Size smallest, int most_exchanges,
                   Scratch::Needs& needs, int world) {
   const auto bytes_with = [&](int64_t message) {
-    const int64_t exact = needs.exact_inner ? std::max(8 * message, smallest.exact) : INT64_MAX;
+    const int64_t exact =
+        needs.exact_inner ? smallest.exact + 8 * (message - smallest.coded) : INT64_MAX;
     needs.part = {message, exact};
     const bool shares = resources.may_share && needs.lag > 0;
     return std::max(Scratch(grid, needs, false).own_bytes, Scratch(grid, needs, shares).own_bytes);
@@ -112,12 +113,13 @@ Plan make_plan(std::vector<Span> spans, DType dtype, const Topology& topology,
   plan.collective = collective;
   plan.dtype = dtype;
   plan.world = topology.world();
+  plan.compresses = grid.hosts > 1 || topology.compress_inner;
   Shares shares(grid.shares(), dtype);
   for (Span& span : spans) {
     if (span.owner >= plan.world || (span.owner >= 0 && grid.share_of[span.owner] < 0)) {
       throw std::invalid_argument("rank " + std::to_string(span.owner) + " can own no segments");
     }
-    if (grid.hosts == 1 && !topology.compress_inner) span.coding = {};
+    if (!plan.compresses) span.coding = {};
     plan.span_bytes.push_back(shares.add(span, span.owner < 0 ? -1 : grid.share_of[span.owner]));
   }
   plan.length = shares.length();

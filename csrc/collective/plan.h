@@ -67,6 +67,7 @@ struct Plan {
   uint64_t digest = 0;
   std::string summary;
 
+  bool compresses = true;           // false if the topology has made all spans exact
   std::vector<int64_t> span_bytes;  // each span's size on the wire
   int64_t bytes_sent = 0;           // by this rank, in one call
   int64_t bytes_uncompressed = 0;   // the same, had it sent the values as they are

@@ -1,0 +1,166 @@
+"""Joins the hook to the measurements, and makes all ranks choose by the same ones."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _C
+from .._layers import Layer
+from .._settings import logger
+from .._traffic import Traffic
+from .._widths import Widths
+from .auto import WINDOW, Auto
+from .error_bound import MOST_BITS, ErrorBound, Track
+from .sampling import PERIOD, Sample, Sampler
+from .timing import Stamp, Step, StepClock, Timing
+
+_AUTO_FEWEST_BITS = 4
+_DECISIONS_KEPT = 100
+
+
+@dataclasses.dataclass
+class Probe:
+    """What is measured of one bucket."""
+
+    sample: Sample | None
+    step: Step | None
+
+    def finish(self, average: Tensor) -> None:
+        if self.sample:
+            self.sample.compare(average)
+        if self.step:
+            self.step.done = Stamp(average.device)
+
+
+class Tuner:
+    """`widths` is what the user asked for, with the current choices filled in."""
+
+    def __init__(self, widths: Widths, traffic: Traffic) -> None:
+        self._traffic, self.sampler = traffic, Sampler()
+        self._auto: Auto | None = None
+        self._bound: ErrorBound | None = None
+        self._clock, self._steps = StepClock(), 0
+        self._decisions: collections.deque[dict[str, Any]] = collections.deque((), _DECISIONS_KEPT)
+        self._tracks: dict[Layer, Track] = {}
+        self.follow(widths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._read_errors()
+        return {**self.__dict__, "_clock": StepClock()}
+
+    def follow(self, widths: Widths) -> None:
+        self._read_errors()
+        settings = widths.settings
+        fewest = settings["CGX_COMPRESSION_MIN_BITS"].text
+        if not settings.adaptive:
+            self._auto = self._bound = None
+        elif settings.adaptive.endswith("=auto"):
+            if not self._auto:
+                self._auto, self._clock = Auto(int(fewest or _AUTO_FEWEST_BITS)), StepClock()
+            self._bound = None
+        else:
+            bound = float(settings["CGX_COMPRESSION_MAX_ERROR"].text)
+            self._auto, self._bound = None, ErrorBound(bound, int(fewest or 1), settings.codec)
+        tracks = self._tracks.items() if self._bound else ()
+        self._tracks = {layer: track for layer, track in tracks if widths.is_tunable(layer)}
+        self.widths = widths
+        self._fill_in()
+
+    def stats(self) -> dict[str, Any]:
+        self._read_errors(wait=False)
+        if not self._auto:
+            return {}
+        return {"auto": {"bits": self._auto.bits, "decisions": list(map(dict, self._decisions))}}
+
+    def tracks(self) -> dict[Layer, Track] | None:
+        self._read_errors()
+        return dict(self._tracks) if self._bound else None
+
+    def load(self, widths: Widths, tracks: dict[Layer, Track]) -> None:
+        self._read_errors()
+        self._tracks = tracks
+        self.follow(widths)
+
+    def begin(self, group: dist.ProcessGroup, buffer: Tensor, layers: Sequence[Layer]) -> Probe:
+        """Collective. It comes before the bucket's call, and now and then waits for all ranks."""
+        step = None
+        if self._auto:
+            step = self._clock.on_bucket(layers, buffer, self._traffic.seconds())
+            if self._clock.finished_steps() >= WINDOW:
+                self._decide(self._auto, group, buffer)
+        if self._bound:
+            self._revise(self._bound, group, buffer, layers)
+        return Probe(self.sampler.take(buffer, layers, self._is_due), step)
+
+    def _is_due(self, layer: Layer) -> bool:
+        track = self._tracks.get(layer)
+        due = layer.uses % PERIOD == 0 or (track is not None and track.is_new)
+        return due and self.widths.coding(layer).codec != _C.Codec.exact
+
+    def _fill_in(self) -> None:
+        if self._auto:
+            self.widths = self.widths.tuned(self._auto.bits, {})
+        elif self._bound:
+            chosen = {layer: track.bits for layer, track in self._tracks.items()}
+            self.widths = self.widths.tuned(MOST_BITS, chosen)
+
+    def _sum(self, group: dist.ProcessGroup, like: Tensor, values: list[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float32, device=like.device)
+        self._traffic.start_measuring(group, tensor, self.widths, average=False).wait()
+        return tensor.tolist()
+
+    def _decide(self, auto: Auto, group: dist.ProcessGroup, buffer: Tensor) -> None:
+        self._steps += WINDOW
+        size, table = len(Timing._fields), [0.0] * (len(Timing._fields) * group.size())
+        own = self._clock.take_median() or [math.inf] * size
+        table[group.rank() * size : (group.rank() + 1) * size] = own
+        table = self._sum(group, buffer, table)
+        # The others' times include waiting for the rank that came last.
+        timing = Timing(*(min(table[field::size]) for field in range(size)))
+        if 0 < timing.period < math.inf and (why := auto.decide(timing, 8 * buffer.element_size())):
+            self._decisions.append({"step": self._steps, "bits": auto.bits, "reason": why})
+            logger.info("auto chose %d bits at step %d: %s", auto.bits, self._steps, why)
+            self._fill_in()
+
+    def _read_errors(self, wait: bool = True) -> None:
+        for layer, error in self.sampler.read(wait).items():
+            if layer in self._tracks:
+                self._tracks[layer] = dataclasses.replace(self._tracks[layer], unused_error=error)
+
+    def _revise(
+        self, bound: ErrorBound, group: dist.ProcessGroup, buffer: Tensor, layers: Sequence[Layer]
+    ) -> None:
+        tracks, changed = self._tracks, False
+        # Only now that one of them comes again is their step over on all ranks.
+        if any(layer in tracks and self._has_news(layer) for layer in layers):
+            self._read_errors()
+            news = [layer for layer, track in tracks.items() if track.unused_error is not None]
+            news.sort(key=lambda layer: layer.number)
+            # Rank 0's stand, since ranks may round a norm differently.
+            own = [
+                (tracks[layer].unused_error or 0.0) if group.rank() == 0 else 0.0 for layer in news
+            ]
+            for layer, error in zip(news, self._sum(group, buffer, own), strict=True):
+                old, tracks[layer] = tracks[layer], bound.revised(tracks[layer], error, layer.uses)
+                if tracks[layer].bits != old.bits:
+                    changed = True
+                    logger.debug(
+                        "%s: error %.3g, so %d bits", layer.name, error, tracks[layer].bits
+                    )
+        for layer in layers:
+            if layer in tracks:
+                old, tracks[layer] = tracks[layer], bound.retried(tracks[layer], layer.uses)
+                changed |= tracks[layer] is not old
+            elif self.widths.is_tunable(layer):
+                tracks[layer] = Track()
+        if changed:
+            self._fill_in()
+
+    def _has_news(self, layer: Layer) -> bool:
+        return self.sampler.is_unread(layer) or self._tracks[layer].unused_error is not None
