@@ -78,7 +78,7 @@ def plan() -> list[list[Stage]]:
         [
             Stage("all_reduce_tests", tests("tests/collective"), 300),
             Stage("backend_tests", tests("tests/backend", "tests/watch", "tests/test_gpu.py"), 300),
-            Stage("hook_tests", tests("tests/test_hook.py"), 300),
+            Stage("hook_tests", tests("tests/test_hook.py", "tests/tuning"), 300),
             Stage("loop_tests", tests("tests/loops"), 300),
             Stage("codebook_tests", tests("tests/codebooks"), 300),
             Stage("autocast_tests", tests("tests/test_amp.py"), 300),

@@ -1,5 +1,6 @@
 """The demo, the example and the benchmarks run and report sense. Nothing here is timed."""
 
+import gzip
 import json
 import re
 import subprocess

@@ -11,7 +11,7 @@ WINDOW = 8  # steps per decision
 # Shares of the step. A width is taken within the first of the fastest, and left beyond the second.
 _TO_TAKE, _TO_LEAVE = 0.02, 0.035
 _LINK_CHANGE = 1.6  # by this factor in the time of the calls
-_FIRST_MEMORY, _LONGEST_REST = 64, 64  # in windows
+_FIRST_MEMORY, _LONGEST_REST = 64, 512  # in windows
 
 
 def _exposed(timing: Timing, service: float) -> float:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
+import statistics
 
 from .. import _C
 from .sampling import PERIOD
 
 MOST_BITS = 8
-# Errors vary from step to step, and are measured on samples. So a width is taken only with the
-# larger of these margins, and kept as long as the smaller holds.
-_TO_TAKE, _TO_KEEP = 1.25, 1.1
-_REMEMBERED = 3
+# A new width is measured in each of its first steps, to learn how much its error varies.
+_FIRST_MEASUREMENTS, _REMEMBERED = 4, 8
+_DEVIATIONS, _MARGIN = 4, 1.1
+_MARGIN_UNTIL_KNOWN = 1.5
 _LONGEST_PATIENCE = 64 * PERIOD
 
 
@@ -19,7 +20,7 @@ class Track:
     """One layer's. Steps are its use counts."""
 
     bits: int = MOST_BITS
-    is_new: bool = True  # whether this width has yet to be measured
+    is_new: bool = True  # whether to measure it in the next step
     recent: tuple[float, ...] = ()  # errors at this width
     hold_until: int = 0  # no fewer bits before this step
     patience: int = PERIOD  # doubles each time that the bits must rise, so that they settle
@@ -36,30 +37,33 @@ class ErrorBound:
         """Of the error, from `bits` to one less."""
         if self.codec == _C.Codec.maxmin:
             return float((2**bits - 1) / (2 ** (bits - 1) - 1))  # as its step grows
-        return 2.6 if bits == 2 else 1.95  # at 1 bit, no block can borrow from another
+        # At few bits, blocks have less to lend one another, and at 1 bit nothing.
+        return {2: 6.0, 3: 2.35, 4: 2.25}.get(bits, 1.85)
 
     def revised(self, track: Track, error: float, step: int) -> Track:
         track = dataclasses.replace(track, is_new=False, unused_error=None)
         if not math.isfinite(error):
             return track
-        bits = track.bits
-        if error * _TO_KEEP > self.bound:
-            while error * _TO_KEEP > self.bound and bits <= MOST_BITS:
+        bits, recent = track.bits, (*track.recent, error)[-_REMEMBERED:]
+        is_known = len(recent) >= _FIRST_MEASUREMENTS
+        worst = _MARGIN * max(recent)  # that the steps until the next measurement should have
+        if is_known:
+            worst = max(worst, statistics.mean(recent) + _DEVIATIONS * statistics.stdev(recent))
+        if worst > self.bound:
+            while worst > self.bound and bits <= MOST_BITS:
                 bits += 1
-                error /= self._growth(bits)
+                worst /= self._growth(bits)
             bits = bits if bits <= MOST_BITS else _C.exact_bits
             patience = min(2 * track.patience, _LONGEST_PATIENCE)
             return Track(bits, bits <= MOST_BITS, (), step + patience, patience)
-        recent = (*track.recent, error)[-_REMEMBERED:]
-        error = max(recent)
+        worst *= _MARGIN if is_known else _MARGIN_UNTIL_KNOWN
         while step >= track.hold_until and bits > self.fewest_bits:
-            if (error := error * self._growth(bits)) * _TO_TAKE > self.bound:
+            if (worst := worst * self._growth(bits)) > self.bound:
                 break
             bits -= 1
-        changed = bits != track.bits
-        return dataclasses.replace(
-            track, bits=bits, is_new=changed, recent=() if changed else recent
-        )
+        if bits != track.bits:
+            return dataclasses.replace(track, bits=bits, is_new=True, recent=())
+        return dataclasses.replace(track, is_new=not is_known, recent=recent)
 
     def retried(self, track: Track, step: int) -> Track:
         """An exact layer has no error to go by, so it tries the most bits again now and then."""

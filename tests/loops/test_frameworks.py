@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.ranks import ROOT, torchrun
+from tests.routes import OVER_GLOO
 
 
 def require(*packages):
@@ -16,7 +17,9 @@ def require(*packages):
 
 def test_each_recipe_sends_fewer_bytes_and_trains_as_well(tmp_path):
     require("lightning", "accelerate", "transformers")
-    torchrun(ROOT / "tests" / "loops" / "frameworks.py", tmp_path)
+    torchrun(
+        ROOT / "tests" / "loops" / "frameworks.py", tmp_path, env=OVER_GLOO
+    )  # it counts at sockets
     first, second = (json.loads((tmp_path / f"rank{rank}").read_text()) for rank in range(2))
     untrained = first.pop("untrained")
     assert len(first) == 3

@@ -166,7 +166,7 @@ def bytes_and_resuming(rank, world):
 
 
 def test_hsdp_sends_fewer_bytes_resumes_and_shows_an_overflow():
-    run_ranks(bytes_and_resuming, 4, backend="gloo")
+    run_ranks(bytes_and_resuming, 4, hosts="abcd", backend="gloo")
 
 
 def misuse(rank, world):

@@ -14,8 +14,10 @@ import torch.distributed as dist
 import cgx_py
 from cgx_py import _backend, _connect
 from cgx_py._build import Torch
+from cgx_py._tuning.sampling import Sampler
 from tests.native.programs import build
 from tests.ranks import random_values, raw, run_ranks
+from tests.routes import ALL_TALK, CROSS, RINGS
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +45,7 @@ def install_device(folder):
     functions = {name: lambda answer=answer: answer for name, answer in answers.items()}
     torch._register_device_module("fake", types.SimpleNamespace(**functions))
     fake.made = []
+    Sampler.take = lambda *_: None  # the device has no arithmetic
 
     def make_nccl(store, rank, size, options):
         gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=30))
@@ -74,9 +77,11 @@ def rank_main(rank, world, folder, store, backend, bound, check, args):
 
 @pytest.fixture
 def run(module_folder, tmp_path):
-    def run(check, *args, backend="cgx", world=2, bound=False):
+    def run(check, *args, backend="cgx", world=2, bound=False, hosts=None, env=None):
         arguments = (module_folder, tmp_path / "store", backend, bound, check, args)
-        return run_ranks(rank_main, world, *arguments, backend=None, env=ENV)
+        return run_ranks(
+            rank_main, world, *arguments, backend=None, env=ENV | (env or {}), hosts=hosts
+        )
 
     return run
 
@@ -120,6 +125,13 @@ def calls_in_flight(fake, rank, world):
 @pytest.mark.parametrize("backend", [*OVER_NCCL, "gloo"])
 def test_calls_from_several_streams_match_the_cpu(run, backend):
     run(calls_in_flight, backend=backend, world=3)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "env"), [("aba", {}), ("abcb", RINGS), ("abab", ALL_TALK | {CROSS: "GLOO"})]
+)
+def test_several_hosts_match_the_cpu(run, hosts, env):
+    run(calls_in_flight, world=len(hosts), hosts=hosts, env=env)
 
 
 def one_call(fake, rank, world, wait_by, lost_wait):

@@ -79,16 +79,16 @@ def bits_of(state):
 
 
 def follows(rank, world):
-    ddp, state = start(max_error=0.09)
+    ddp, state = start(max_error=0.11)
     for step in range(PERIOD):
-        assert max(true_errors(ddp, rank, step)) < 0.09
-    assert bits_of(state) == [4, 6, 32]
+        assert max(true_errors(ddp, rank, step)) < 0.11
+    assert bits_of(state) == [3, 5, 32]
     # One bit less would not do.
-    fewer, _ = start(layers={"*.0": 3, "*.1": 4})
-    assert min(true_errors(fewer, rank, 0)[:2]) > 0.09
+    fewer, _ = start(layers={"*.0": 2, "*.1": 4})
+    assert min(true_errors(fewer, rank, 0)[:2]) > 0.11
 
     errors = [true_errors(ddp, rank, step, uneven=False) for step in range(PERIOD, PERIOD + 4)]
-    assert errors[0][0] > 0.09 > max(errors[-1]) and bits_of(state)[0] > 4
+    assert errors[0][0] > 0.11 > max(errors[-1]) and bits_of(state)[0] >= 5
 
     ddp, state = start(max_error=0.001)
     assert max([true_errors(ddp, rank, step) for step in range(2)][1]) < 1e-6
@@ -104,18 +104,18 @@ def test_max_error_takes_few_bits_and_follows_the_gradients():
 
 
 def resumes(rank, world):
-    ddp, state = start(max_error=0.09)
+    ddp, state = start(max_error=0.11)
     for step in range(3):
         true_errors(ddp, rank, step)
         if rank == 0:
             state.stats()  # one rank's looking must not change a decision
         torch.save(state.state_dict(), file := io.BytesIO())
         saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        resumed, fresh = start(max_error=0.09)
+        resumed, fresh = start(max_error=0.11)
         fresh.load_state_dict(saved)
         unbroken = DistributedDataParallel(Given(SHAPES))
         unbroken.register_comm_hook(pickle.loads(pickle.dumps(state)), cgx_py.cgx_hook)
-        replayed, _ = start(max_error=0.09)
+        replayed, _ = start(max_error=0.11)
         for earlier in range(step + 1):
             true_errors(replayed, rank, earlier)
         for later in range(2):
