@@ -14,6 +14,8 @@ from ._codebooks.books import Codebooks
 from ._collectives import exact
 from ._state import LAYER_MIN_SIZE, CGXState
 from ._traffic import Shape, can_compress
+from ._tuning.timing import Stamp
+from ._tuning.tuner import Probe
 from ._widths import Patterns
 from ._wrappers import name_in, remember, wrapper_in
 
@@ -54,7 +56,7 @@ def _start(state: CGXState, bucket: Bucket) -> torch.futures.Future[torch.Tensor
     active = _ActiveRanks(group, buffer.device) if _ActiveRanks.matter_to(ddp) else None
     pending = feedback.begin(shape.layers, buffer.device) if feedback and group.size() > 1 else None
 
-    probe = None
+    probe = Probe()
     if can_compress(buffer):
         if group.size() > 1:
             probe = state._tuner.begin(group, buffer, shape.layers)
@@ -66,24 +68,27 @@ def _start(state: CGXState, bucket: Bucket) -> torch.futures.Future[torch.Tensor
         state._traffic.count_exact(group.size(), buffer, shape)
     for layer in shape.layers:
         layer.uses += 1
-    result, last, sample = work.get_future(), work, probe.sample if probe else None
-    if sample:  # it ends after the bucket, which is ahead of it in the queue
+    result = ready = work.get_future()
+    last = work
+    if sample := probe.sample:  # it ends after the bucket, which is ahead of it in the queue
         last = state._traffic.start_measuring(group, sample.values, state._tuner.widths)
+        ready = last.get_future().then(
+            lambda done: sample.compare(result.value()[0], done.value()[0])
+        )
+        state._tuner.sampler.keep(sample, ready)
 
-    def finish(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
+    def finish(done: torch.futures.Future[object]) -> torch.Tensor:
         average: torch.Tensor = result.value()[0]
         done.value()
-        if probe:
-            probe.finish(average)
+        if probe.step:
+            probe.step.done = Stamp(average.device)
         if active:
             active.rescale(average)
         if pending:
             pending.check(average)
         return average
 
-    future: torch.futures.Future[torch.Tensor] = last.get_future().then(finish)
-    if sample:
-        state._tuner.sampler.keep(sample, future)
+    future: torch.futures.Future[torch.Tensor] = ready.then(finish)
     if bucket.is_last and in_backward() and buffer.is_cpu:
         # Ctrl-C interrupts these, but not DDP's own wait, which follows.
         after_backward(lambda: (work.wait(), last.wait()))

@@ -18,7 +18,7 @@ class Sample:
 
     def __init__(self, buffer: Tensor, places: Sequence[tuple[Layer, int]]) -> None:
         self.layers = [layer for layer, _ in places]
-        self.future: torch.futures.Future[Tensor] | None = None  # ends after `compare`
+        self.future: torch.futures.Future[Tensor] | None = None  # of `compare`
         self._spans = [slice(offset, offset + layer.length) for layer, offset in places]
         self._picks = []
         for layer, span in zip(self.layers, self._spans, strict=True):
@@ -26,14 +26,14 @@ class Sample:
             start = span.start + (layer.uses // PERIOD * 37 + layer.number) % stride
             self._picks.append(slice(start, span.stop, stride))
         self.values = self._pick(buffer.reshape(-1))  # for the caller to average
-        self._norms = torch.empty(0)
+        self._errors: dict[Layer, float] | None = None
 
     def _pick(self, flat: Tensor) -> Tensor:
         return torch.cat([flat[pick] for pick in self._picks]).float()
 
-    def compare(self, average: Tensor) -> None:
-        """Once both the bucket and `values` are averaged."""
-        flat, truth = average.reshape(-1), self.values
+    def compare(self, average: Tensor, truth: Tensor) -> Tensor:
+        """Returns the norms that the errors follow from. `truth` is the average of `values`."""
+        flat = average.reshape(-1)
         if truth.is_cuda:  # a callback has a stream of its own
             truth.record_stream(torch.cuda.current_stream(truth.device))
         result, counts = self._pick(flat), self._counts()
@@ -42,17 +42,23 @@ class Sample:
         # In groups of one dtype, for which a GPU takes few launches.
         groups = parts[: len(counts)], parts[len(counts) :]
         norms = [each for group in groups for each in torch._foreach_norm(group, 2, torch.float32)]
-        self._norms, self.values = torch.stack(norms).view(4, -1), torch.empty(0)
+        self.values = torch.empty(0)
+        return torch.stack(norms).view(4, -1)
 
     def _counts(self) -> list[int]:
         return [len(range(pick.start, pick.stop, pick.step)) for pick in self._picks]
 
     def errors(self) -> dict[Layer, float]:
-        """Relative L2 errors. NaN where the gradient was zero or not finite."""
+        """Relative L2 errors. NaN where the sample was zero or not finite, or its step failed."""
         assert self.future
-        self.future.wait()
-        rows = zip(self.layers, self._counts(), self._norms.T.tolist(), strict=True)
-        return {layer: _estimate(layer.length / count, *norms) for layer, count, norms in rows}
+        if self._errors is None:
+            try:
+                norms = self.future.wait().T.tolist()
+            except RuntimeError:  # its step has raised that already
+                norms = [[math.nan] * 4] * len(self.layers)
+            rows = zip(self.layers, self._counts(), norms, strict=True)
+            self._errors = {each: _estimate(each.length / count, *row) for each, count, row in rows}
+        return self._errors
 
 
 def _estimate(scale: float, whole: float, error: float, truth: float, result: float) -> float:
@@ -63,7 +69,7 @@ def _estimate(scale: float, whole: float, error: float, truth: float, result: fl
     signal = whole**2 + scale * (truth**2 - result**2)
     if noise > whole**2 / 4 or signal < whole**2 / 4:
         signal = scale * truth**2
-    return math.sqrt(noise / signal) if 0 < signal < math.inf else math.nan
+    return math.sqrt(noise / signal) if truth > 0 and 0 < signal < math.inf else math.nan
 
 
 class Sampler:
@@ -89,20 +95,15 @@ class Sampler:
     def is_unread(self, layer: Layer) -> bool:
         return layer in self._unread
 
-    def read(self, wait: bool = True) -> dict[Layer, float]:
-        """Returns the errors that are new, and notes the finite ones in their layers."""
-        errors = {}
-        for sample in dict.fromkeys(list(self._unread.values())):
-            assert sample.future
-            if not (wait or sample.future.done()):
-                continue
-            try:
-                measured = sample.errors()
-            except RuntimeError:  # its step has raised that already
-                measured = dict.fromkeys(sample.layers, math.nan)
-            for layer, error in measured.items():
-                if self._unread.get(layer) is sample:
-                    del self._unread[layer]
-                    errors[layer] = error
-                    layer.error = error if math.isfinite(error) else layer.error
+    def show(self) -> None:
+        """Notes the errors that are ready in their layers. Any thread may call it."""
+        for layer, sample in list(self._unread.items()):
+            if sample.future and sample.future.done() and math.isfinite(sample.errors()[layer]):
+                layer.error = sample.errors()[layer]
+
+    def read(self) -> dict[Layer, float]:
+        """Waits for the errors that it has not returned before."""
+        errors = {layer: sample.errors()[layer] for layer, sample in self._unread.items()}
+        self.show()
+        self._unread = {}
         return errors

@@ -30,7 +30,7 @@ class Stamp:
         self._time, self._event = time.perf_counter(), None
         if device.type != "cpu":
             self._event = torch.Event(device, enable_timing=True)
-            self._event.record()
+            self._event.record(torch.accelerator.current_stream(device))
 
     def since(self, earlier: "Stamp") -> float:
         if not (self._event and earlier._event):

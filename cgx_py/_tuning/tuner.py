@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from .._widths import Widths
 from .auto import WINDOW, Auto
 from .error_bound import MOST_BITS, ErrorBound, Track
 from .sampling import PERIOD, Sample, Sampler
-from .timing import Stamp, Step, StepClock, Timing
+from .timing import Step, StepClock, Timing
 
 _AUTO_FEWEST_BITS = 4
 _DECISIONS_KEPT = 100
@@ -28,14 +29,8 @@ _DECISIONS_KEPT = 100
 class Probe:
     """What is measured of one bucket."""
 
-    sample: Sample | None
-    step: Step | None
-
-    def finish(self, average: Tensor) -> None:
-        if self.sample:
-            self.sample.compare(average)
-        if self.step:
-            self.step.done = Stamp(average.device)
+    sample: Sample | None = None
+    step: Step | None = None
 
 
 class Tuner:
@@ -48,11 +43,12 @@ class Tuner:
         self._clock, self._steps = StepClock(), 0
         self._decisions: collections.deque[dict[str, Any]] = collections.deque((), _DECISIONS_KEPT)
         self._tracks: dict[Layer, Track] = {}
+        self._group: weakref.ref[dist.ProcessGroup] | None = None
         self.follow(widths)
 
     def __getstate__(self) -> dict[str, Any]:
         self._read_errors()
-        return {**self.__dict__, "_clock": StepClock()}
+        return {**self.__dict__, "_clock": StepClock(), "_group": None}
 
     def follow(self, widths: Widths) -> None:
         self._read_errors()
@@ -73,7 +69,7 @@ class Tuner:
         self._fill_in()
 
     def stats(self) -> dict[str, Any]:
-        self._read_errors(wait=False)
+        self.sampler.show()
         if not self._auto:
             return {}
         return {"auto": {"bits": self._auto.bits, "decisions": list(map(dict, self._decisions))}}
@@ -90,6 +86,8 @@ class Tuner:
     def begin(self, group: dist.ProcessGroup, buffer: Tensor, layers: Sequence[Layer]) -> Probe:
         """Collective. It comes before the bucket's call, and now and then waits for all ranks."""
         step = None
+        if self._auto or self._bound:
+            self._keep_to(group)
         if self._auto:
             step = self._clock.on_bucket(layers, buffer, self._traffic.seconds())
             if self._clock.finished_steps() >= WINDOW:
@@ -97,6 +95,15 @@ class Tuner:
         if self._bound:
             self._revise(self._bound, group, buffer, layers)
         return Probe(self.sampler.take(buffer, layers, self._is_due), step)
+
+    def _keep_to(self, group: dist.ProcessGroup) -> None:
+        earlier = self._group and self._group()
+        if earlier is not group and earlier in dist.distributed_c10d._world.pg_map:
+            raise ValueError(
+                f"with {self.widths.settings.adaptive}, models on different process groups cannot "
+                "share a CGXState, since each group decides for itself: give each its own"
+            )
+        self._group = weakref.ref(group)
 
     def _is_due(self, layer: Layer) -> bool:
         track = self._tracks.get(layer)
@@ -128,8 +135,8 @@ class Tuner:
             logger.info("auto chose %d bits at step %d: %s", auto.bits, self._steps, why)
             self._fill_in()
 
-    def _read_errors(self, wait: bool = True) -> None:
-        for layer, error in self.sampler.read(wait).items():
+    def _read_errors(self) -> None:
+        for layer, error in self.sampler.read().items():
             if layer in self._tracks:
                 self._tracks[layer] = dataclasses.replace(self._tracks[layer], unused_error=error)
 

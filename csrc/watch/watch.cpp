@@ -51,8 +51,11 @@ Watch::Call::~Call() {
 }
 
 void Watch::Call::if_stuck(std::function<void(const std::string&)> give_up) {
-  const std::lock_guard lock(watch_->mutex_);
+  std::unique_lock lock(watch_->mutex_);
   give_up_ = std::move(give_up);
+  const bool too_late = watch_->gave_up_;
+  lock.unlock();
+  if (too_late) watch_->give_up_stuck_calls(Milliseconds(0));
 }
 
 std::string Watch::Call::name() const {
@@ -212,7 +215,7 @@ void Watch::keep_time() {
   }
   if (failure_.empty()) return;
   lock.unlock();
-  give_up_stuck_calls();
+  give_up_stuck_calls(kTimeToEnd);
 }
 
 void Watch::check_transfers(std::unique_lock<std::mutex>& lock) {
@@ -225,11 +228,12 @@ void Watch::check_transfers(std::unique_lock<std::mutex>& lock) {
   lock.lock();
 }
 
-void Watch::give_up_stuck_calls() {
+void Watch::give_up_stuck_calls(Milliseconds grace) {
   const auto can_stick = [](const Call* call) { return call->give_up_ != nullptr; };
-  holds_within(kTimeToEnd, [&] { return std::ranges::none_of(waiting_, can_stick); });
+  holds_within(grace, [&] { return std::ranges::none_of(waiting_, can_stick); });
   std::vector<std::function<void(const std::string&)>> actions;
   std::unique_lock lock(mutex_);
+  gave_up_ = true;
   for (Call* call : waiting_) {
     if (!can_stick(call)) continue;
     actions.push_back(std::move(call->give_up_));

@@ -106,7 +106,7 @@ class Watch {
   void keep_time();
   void check_progress(Queue& queue, std::unique_lock<std::mutex>& lock);
   void check_transfers(std::unique_lock<std::mutex>& lock);
-  void give_up_stuck_calls();
+  void give_up_stuck_calls(Milliseconds grace);
   std::string diagnose(const std::string& call, const std::string& otherwise, bool fatal);
   std::string describe_ranks(const std::vector<Control::Answer>& answers) const;
   std::string fail(const std::string& text, bool tell_peers);
@@ -130,7 +130,7 @@ class Watch {
   std::vector<std::function<void()>> on_failure_;
   std::string failure_;
   std::atomic<uint64_t> last_refused_ = 0;
-  bool stopping_ = false, stopped_ = false;
+  bool stopping_ = false, stopped_ = false, gave_up_ = false;
   std::thread timer_;
 
   // Held while diagnosing or abandoning, so that the control is not closed meanwhile.

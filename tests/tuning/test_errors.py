@@ -1,5 +1,6 @@
 """Measured errors, max_error, and the profiler's names."""
 
+import gc
 import io
 import json
 import pickle
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
@@ -101,6 +103,48 @@ def follows(rank, world):
 @pytest.mark.any_device
 def test_max_error_takes_few_bits_and_follows_the_gradients():
     run_ranks(follows, 2)
+
+
+def few_rows(rank, world):
+    ddp = DistributedDataParallel(nn.Embedding(4096, 16))
+    state = cgx_py.register(ddp, max_error=0.05)
+    for _ in range(3):
+        ddp(torch.tensor([1])).square().sum().backward()  # a row that the samples miss
+    assert state.stats()["layers"]["weight"]["bits"] == 8
+    assert state.stats()["layers"]["weight"]["error"] is None
+
+    shared = cgx_py.CGXState(compression_params={"max_error": 0.1})
+    models = [
+        DistributedDataParallel(nn.Linear(50, 50), process_group=group)
+        for group in (None, dist.new_group())
+    ]
+    for each in models:
+        each.register_comm_hook(shared, cgx_py.cgx_hook)
+    models[0](torch.ones(50)).sum().backward()
+    with pytest.raises(ValueError, match="different process groups cannot share"):
+        models[1](torch.ones(50)).sum().backward()
+
+
+def test_a_sample_of_zeros_is_no_measurement_and_groups_do_not_share_choices():
+    run_ranks(few_rows, 2)
+
+
+def frees_old_buckets(rank, world):
+    ddp, state, buffers = DistributedDataParallel(Given(SHAPES)), cgx_py.CGXState(), []
+
+    def hook(state, bucket):
+        buffers.append(StorageWeakRef(bucket.buffer().untyped_storage()))
+        return cgx_py.cgx_hook(state, bucket)
+
+    ddp.register_comm_hook(state, hook)
+    for step in range(3):
+        true_errors(ddp, rank, step)
+    gc.collect()
+    assert buffers[0].expired() and not buffers[-1].expired()
+
+
+def test_an_unread_sample_does_not_keep_its_bucket():
+    run_ranks(frees_old_buckets, 2)
 
 
 def resumes(rank, world):
