@@ -17,8 +17,8 @@ _SETTLING_STEPS, _ROUNDS, _STEPS_PER_TURN = 64, 8, 8
 
 
 def _compare(steps: dict[str, Callable[[], float]], iters: int) -> dict[str, float]:
-    """A method that is clearly the slower after one step gets no more."""
-    times = {name: launch.slowest([step()]) for name, step in steps.items()}
+    """A method that is clearly the slower after two steps gets no more."""
+    times = {name: [min(launch.slowest([step(), step()]))] for name, step in steps.items()}
     close = [name for name in steps if name == "auto" or times[name][0] < 2 * times["auto"][0]]
     for _ in range(iters):
         for name in close:

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import json
+from pathlib import Path
 
 # Hadamard's scales and widths, in bits per value.
 _OVERHEAD = 0.16
@@ -77,18 +79,43 @@ def plain_seconds(route: Route, size: float, machine: Machine) -> float:
     return max(across, inside) + 2 * ((ranks > 1) + (hosts > 1)) * machine.latency
 
 
+def _check(paths: list[Path], args: argparse.Namespace) -> None:
+    import links
+
+    print("| Hosts x ranks | Link | Predicted | Measured |\n|---|---|---|---|")
+    for path in paths:
+        report = json.loads(path.read_text())
+        given = report["arguments"]
+        hosts = given.get("hosts") or (given["ranks"] if given["link"] else 1)
+        route = Route((given["ranks"] // hosts,) * hosts, one_rail=not args.all_talk)
+        link = links.bits_per_second(given["link"]) / 8 if given["link"] else float("inf")
+        rates = link, args.inner_gbs * 1e9, args.pass_gbs * 1e9
+        machine = Machine(*rates, args.latency_us * 1e-6, report["machine"]["cores"])
+        for row in report["rows"]:
+            if row["method"] == f"hadamard {args.bits}":
+                predicted = compressed_seconds(route, row["size"], args.bits, machine)
+                cells = f"{hosts} x {route.hosts[0]}", given["link"] or "none"
+                times = f"{predicted * 1e3:.1f} ms", f"{row['time_us'] / 1e3:.1f} ms"
+                print("| " + " | ".join((*cells, *times)) + " |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=float, default=256, help="of fp32; default: %(default)s")
     parser.add_argument("--bits", type=int, choices=range(1, 9), default=4)
     parser.add_argument("--per-host", type=int, choices=[1, 2, 4, 8], default=4)
     parser.add_argument("--pass-gbs", type=float, default=300, help="GB/s; default: %(default)s")
-    parser.add_argument("--inner-gbs", type=float, default=20, help="GB/s; default: %(default)s")
+    parser.add_argument("--inner-gbs", type=float, default=150, help="GB/s; default: %(default)s")
     parser.add_argument("--latency-us", type=float, default=100, help="default: %(default)s")
     parser.add_argument("--all-talk", action="store_true", help="as CGX_INTRA_BROADCAST=0")
+    parser.add_argument(
+        "--check", type=Path, nargs="+", metavar="JSON", help="compare with allreduce.py's results"
+    )
     args = parser.parse_args()
     if min(args.mib, args.pass_gbs, args.inner_gbs) <= 0 or args.latency_us < 0:
         parser.error("expected a positive size and rates")
+    if args.check:
+        return _check(args.check, args)
     rates, size = [1, 10, 25, 100, 200, 400], args.mib * 2**20
     print("Projected, not measured: milliseconds, and the speed-up over a 16-bit all-reduce\n")
     print("| GPUs | " + " | ".join(f"{rate} Gbit/s" for rate in rates) + " |")

@@ -126,7 +126,7 @@ def _store_through_mpi(place: Place, timeout: timedelta) -> dist.Store | None:
     except ImportError:
         return None
     if (world.rank, world.size) != (place.rank, place.size):
-        return None  # mpi4py is for another MPI than the launcher
+        return None
     one_host = len(set(world.allgather(host_identity()))) == 1
     address = _LOOPBACK if one_host else socket.gethostname()
     if place.rank == 0:

@@ -1,5 +1,6 @@
 """Carries a group's compressed messages over MPI, through mpi4py."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,14 +22,33 @@ INSTALL = (
 _unfinished: list[object] = []
 
 
+def _import_without_starting() -> Any:
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    from mpi4py import MPI
+
+    return MPI
+
+
 def load() -> Any:
     """Returns mpi4py.MPI. The first call starts MPI, which all of the job's processes must do."""
     try:
-        from mpi4py import MPI
+        mpi = _import_without_starting()
     except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
         cause = str(error).partition("\n")[0]
         raise ImportError(f"cgx_py cannot use MPI ({cause}): run {INSTALL}") from error
-    return MPI
+    if not mpi.Is_initialized():
+        vendor = mpi.get_vendor()[0]
+        # Starting one family's library under the other's launcher can abort the process.
+        if ("MPI_LOCALRANKID" if vendor == "Open MPI" else "OMPI_COMM_WORLD_RANK") in os.environ:
+            raise ImportError(
+                f"cgx_py cannot use MPI: mpi4py loads {vendor}, and another MPI's mpirun started "
+                "this job. Use its own, or name the other library in MPI4PY_LIBMPI"
+            )
+        mpi.Init_thread()
+    return mpi
 
 
 class _Messenger:

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cgx_py
-from cgx_py import _launch
+from cgx_py import _launch, _mpi
 from tests.ranks import ROOT, mpirun, run_command, run_ranks
 
 SLURM = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
@@ -124,3 +124,16 @@ def test_the_example_under_mpirun():
     out = run_command(*command, "-n", 2, *example, env=env).stdout
     first, last = (tuple(map(float, row)) for row in re.findall(r"loss ([\d.]+) +([\d.]+)x", out))
     assert last[0] < 0.7 * first[0] and last[1] > 7
+
+
+def under_open_mpi(rank, world):
+    os.environ.update(OPEN_MPI)
+    with pytest.raises(ImportError, match="loads MPICH, and another MPI's mpirun started"):
+        _mpi.load()
+    with pytest.raises(ValueError, match="Open MPI does not say where rank 0 is"):
+        cgx_py.init_process_group(device="cpu")
+
+
+def test_the_wrong_mpi_library_is_not_started():
+    mpirun()
+    run_ranks(under_open_mpi, 1, backend=None)

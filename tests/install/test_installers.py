@@ -49,6 +49,7 @@ class Environment:
 
     def run(self, *command):
         env = {"PYTHONPATH": "", "TORCH_EXTENSIONS_DIR": str(self.folder / "cache")}
+        env["CMAKE_BUILD_TYPE"] = "None"  # unoptimized kernels build much sooner
         return run_command(*command, env=env, cwd=self.folder, timeout=900)
 
     def use(self):

@@ -1,0 +1,27 @@
+"""What measuring the layers' errors adds to a training step."""
+
+import argparse
+import functools
+import statistics
+
+import ddp_step
+import launch
+from report import Report
+
+import cgx_py
+from cgx_py._tuning.sampling import PERIOD
+
+
+def main(args: argparse.Namespace) -> None:
+    columns = {"bits": "5", "plain_ms": "9.1f", "sampled_ms": "11.1f", "mean_cost": "10.2%"}
+    report = Report("sampling", args, columns)
+    for bits in args.bits:
+        _, step = ddp_step.make_step(functools.partial(cgx_py.register, bits=bits), args)
+        seconds = launch.slowest([step() for _ in range((args.iters + 1) * PERIOD)])[PERIOD:]
+        sampled = statistics.median(seconds[::PERIOD])
+        plain = statistics.median(each for at, each in enumerate(seconds) if at % PERIOD)
+        report.add(bits, plain * 1e3, sampled * 1e3, (sampled / plain - 1) / PERIOD)
+
+
+if __name__ == "__main__":
+    launch.run(ddp_step.make_model_parser(__doc__), main)
