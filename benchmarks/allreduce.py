@@ -36,7 +36,8 @@ def _methods(args: argparse.Namespace) -> list[Method]:
     methods = [Method(backend, dist.all_reduce, 20, averages=False), Method(hook_name, run_hook, 8)]
     if args.datatype == "float":  # as if the gradients were fp16 already: no conversion is timed
         methods.append(Method(f"{backend} fp16", dist.all_reduce, 8, False, torch.float16))
-    if (mpi := sys.modules.get("mpi4py.MPI")) and args.device == "cpu" and args.datatype == "float":
+    mpi = sys.modules.get("mpi4py.MPI")  # under mpirun
+    if mpi and mpi.Is_initialized() and args.device == "cpu" and args.datatype == "float":
 
         def run_mpi(tensor: torch.Tensor) -> None:
             mpi.COMM_WORLD.Allreduce(mpi.IN_PLACE, tensor.numpy())
@@ -90,8 +91,7 @@ def main(args: argparse.Namespace) -> None:
         raise SystemExit("expected -b no larger than -e, -f of 2 or more, and -w of 0 or more")
     columns = {"size": "10", "count": "10", "type": "8", "method": "11", "time_us": "10.0f"}
     columns |= {"algbw_GB/s": "10.3f", "busbw_GB/s": "10.3f", "#wrong": "6", "wire_bytes": "11"}
-    columns |= {"rel_error": "10.1e", "speedup": "8.2f"}
-    columns |= {"link_bits": "10.2f"}
+    columns |= {"rel_error": "10.1e", "speedup": "8.2f", "link_bits": "10.2f"}
     report = Report("allreduce", args, columns)
     torch.manual_seed(dist.get_rank())
     size = args.minbytes
@@ -108,17 +108,8 @@ def main(args: argparse.Namespace) -> None:
             wrong = _count_wrong(method, result, truth)
             error = float((result.double() - truth).norm() / truth.double().norm())
             described = values.nbytes, len(values), args.datatype, method.name
-            report.add(
-                *described,
-                seconds * 1e6,
-                algbw,
-                busbw,
-                wrong,
-                written,
-                error,
-                baseline / seconds,
-                8 * on_link / len(values),
-            )
+            gains = baseline / seconds, 8 * on_link / len(values)
+            report.add(*described, seconds * 1e6, algbw, busbw, wrong, written, error, *gains)
             if wrong:
                 raise SystemExit(f"{method.name} got {wrong} elements wrong")
         size *= args.stepfactor
