@@ -153,7 +153,7 @@ class HostTransport:
     @staticmethod
     def polled(
         post: Callable[[torch.Tensor, _Messages, _Messages], Callable[[], int | None]],
-        close: Callable[[], None],
+        close: Callable[[timedelta | None], None],
         /,
     ) -> HostTransport: ...
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from . import _C
+from . import _C, _mpi
 from ._connect import Connection, Members
 from ._settings import apply, parse
 
@@ -133,6 +133,7 @@ def engine_for(group: dist.ProcessGroup, device: torch.device, settings: _C.Sett
     return engine
 
 
+atexit.register(_mpi.limit_finalize)  # runs after the next, which closes the transports
 # A background thread that takes the GIL while Python shuts down crashes the process.
 atexit.register(_C.Engine.abort_all)
 # A forked child has none of the threads.

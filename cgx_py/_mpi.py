@@ -1,8 +1,10 @@
 """Carries a group's compressed messages over MPI, through mpi4py."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,6 +22,9 @@ INSTALL = (
 
 # Requests that a failure left behind. MPI may still use their buffers.
 _unfinished: list[object] = []
+# For each group that has failed, the seconds that MPI_Finalize may take.
+_patience: list[int] = []
+_LEAST_PATIENCE, _MOST_PATIENCE = 2, 30
 
 
 def _import_without_starting() -> Any:
@@ -76,14 +81,21 @@ class _Messenger:
 
         return late_peer
 
-    def close(self) -> None:
+    def close(self, timeout_if_failed: timedelta | None) -> None:
         if self._open:
-            from mpi4py.run import set_abort_status
-
             _unfinished.append(self._open)
-            set_abort_status(1)  # MPI_Finalize would wait for them, and for a frozen peer
         elif not self._mpi.Is_finalized():
             self._communicator.Free()
+        if self._open or timeout_if_failed is not None:
+            seconds = timeout_if_failed.total_seconds() if timeout_if_failed else 0
+            _patience.append(round(min(max(seconds, _LEAST_PATIENCE), _MOST_PATIENCE)))
+
+
+def limit_finalize() -> None:
+    """For the end of the process. After a failure, MPI_Finalize may wait for a frozen peer."""
+    if _patience:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(max(_patience))
 
 
 def _problem(mpi: Any, size: int) -> str:

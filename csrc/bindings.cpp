@@ -135,9 +135,10 @@ void bind_transports(py::module_& m) {
                   [](Backend::Inner gloo) -> Pointer {
                     return std::make_shared<GlooTransport>(std::move(gloo));
                   })
-      .def_static("polled", [](PolledTransport::Post post, std::function<void()> close) -> Pointer {
-        return std::make_shared<PolledTransport>(std::move(post), std::move(close));
-      });
+      .def_static("polled",
+                  [](PolledTransport::Post post, PolledTransport::Close close) -> Pointer {
+                    return std::make_shared<PolledTransport>(std::move(post), std::move(close));
+                  });
   py::class_<SharedMemory, std::shared_ptr<SharedMemory>>(m, "SharedMemory")
       .def(py::init<int, std::vector<int>, int, int64_t>());
   py::class_<HostLinks>(m, "HostLinks", py::release_gil_before_calling_cpp_dtor())

@@ -90,7 +90,16 @@ def _mpirun_ranks(job, world, timeout, victim):
     """After a fault MPI ends the whole job, so only the ranks' results tell how it went."""
     Path(job["folder"], "job").write_bytes(pickle.dumps({**job, "env": None}))
     # A shell outlives its rank, or mpirun would kill the survivors before they have raised.
-    rank = ["bash", "-c", '"$@" || sleep 5', "-", sys.executable, "-m", __name__, job["folder"]]
+    rank = [
+        "bash",
+        "-c",
+        '"$@" || { sleep 3; exit 1; }',
+        "-",
+        sys.executable,
+        "-m",
+        __name__,
+        job["folder"],
+    ]
     done = run_command(mpirun(), "-n", world, *rank, env=job["env"], timeout=timeout, check=False)
     print(done.stdout, done.stderr)
     others = [rank for rank in range(world) if rank != victim]

@@ -91,7 +91,7 @@ struct HostWorker {
 
   // Makes the peers' waits fail, except those in MPI.
   void close() {
-    links.inner->close(), links.cross->close();
+    links.inner->close(failed), links.cross->close(failed);
     release_scratch();
     scratch_bytes = 0;
     const std::lock_guard lock(mutex);
@@ -101,6 +101,7 @@ struct HostWorker {
   HostLinks links;
   std::mutex mutex;  // for links.shared
   std::atomic<std::chrono::milliseconds> timeout;
+  std::atomic<bool> failed = false;
   cpu::CpuCoder coder;
   at::Tensor own_scratch;
   std::atomic<int64_t> scratch_bytes = 0;
@@ -111,11 +112,11 @@ class HostLane final : public Lane {
   HostLane(int rank, std::shared_ptr<HostWorker> worker, KernelLoader loader)
       : worker_(worker),
         contexts_(std::move(loader)),
-        queue_(rank, [worker] { worker->close(); }) {}
+        queue_(rank, [worker] { worker->failed = true, worker->close(); }) {}
 
   std::function<void()> breaker() const override {
     return [weak = std::weak_ptr(worker_)] {
-      if (const auto worker = weak.lock()) worker->interrupt();
+      if (const auto worker = weak.lock()) worker->failed = true, worker->interrupt();
     };
   }
 

@@ -62,7 +62,7 @@ void GlooTransport::wait(const c10::intrusive_ptr<c10d::Work>& work) {
   if (!completed) throw std::runtime_error("this rank aborted the group");
 }
 
-void GlooTransport::close() {
+void GlooTransport::close(bool) {
   const std::lock_guard lock(mutex_);
   awaited_.reset();
   gloo_.reset();

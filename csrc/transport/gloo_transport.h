@@ -17,7 +17,7 @@ class GlooTransport final : public HostTransport {
 
   // Both close the connections, which makes the peers' waits fail.
   void interrupt() override;
-  void close() override;
+  void close(bool failed) override;
 
  private:
   class Works;

@@ -18,8 +18,8 @@ class HostTransport : public Transport {
 
   // Makes the current and all later waits throw. Any thread may call it.
   virtual void interrupt() = 0;
-  // Needs all transfers destroyed.
-  virtual void close() = 0;
+  // Needs all transfers destroyed. `failed` says whether the group has.
+  virtual void close(bool failed) = 0;
 
  protected:
   at::Tensor scratch_;

@@ -19,9 +19,10 @@ class PolledTransport final : public HostTransport {
   using Poll = std::function<std::optional<int>()>;
   // Takes the scratch buffer, the sends and the receives.
   using Post = std::function<Poll(at::Tensor, Messages, Messages)>;
+  // If the group has failed, it gets the last timeout.
+  using Close = std::function<void(std::optional<std::chrono::milliseconds>)>;
 
-  PolledTransport(Post post, std::function<void()> close)
-      : post_(std::move(post)), close_(std::move(close)) {}
+  PolledTransport(Post post, Close close) : post_(std::move(post)), close_(std::move(close)) {}
 
   std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
                                      const std::vector<Message>& receives) override {
@@ -38,9 +39,11 @@ class PolledTransport final : public HostTransport {
 
   void interrupt() override { interrupted_ = true; }
 
-  void close() override {
+  void close(bool failed) override {
     post_ = nullptr;
-    if (const auto close = std::exchange(close_, nullptr)) close();
+    if (const auto close = std::exchange(close_, nullptr)) {
+      close(failed ? std::optional(timeout_) : std::nullopt);
+    }
   }
 
  private:
@@ -69,7 +72,7 @@ class PolledTransport final : public HostTransport {
   };
 
   Post post_;
-  std::function<void()> close_;
+  Close close_;
   std::atomic<bool> interrupted_ = false;
 };
 

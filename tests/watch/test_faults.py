@@ -50,7 +50,7 @@ def suffer(rank, world, path, fault, moment, victim, folder):
         if moment == 0:
             striking.join()
     with pytest.raises(RuntimeError) as first:
-        for step in range(200):
+        for step in range(5000):
             call(fault == "mismatch" and rank == victim and step == round(moment))
     assert fault == "mismatch" or (folder / "struck").exists()
     group = cgx_py.side_group() if path == "side_group" else None
@@ -108,6 +108,12 @@ def test_every_survivor_names_the_rank_and_the_call(
         }
         assert expected[fault] in message, message
         assert ("Likely causes" in message) == (fault == "mismatch"), message
+
+
+def test_a_job_under_mpirun_ends_although_a_rank_froze_between_calls(tmp_path):
+    options = {"env": {INNER: "MPI"}, "victim": 1, "timeout": 50}
+    [message] = run_ranks(suffer, 2, "one_call", "stop", 0, 1, tmp_path, **options)
+    assert "no answer from rank 1." in message
 
 
 def killed_behind_a_slow_rank(rank, world, folder):
