@@ -76,7 +76,7 @@ struct HostWorker {
 
   void release_scratch() {
     own_scratch.reset();
-    links.inner->use({}, {}), links.cross->use({}, {});
+    links.inner->use({}, timeout), links.cross->use({}, timeout);
   }
 
   std::shared_ptr<SharedMemory> shared() {
@@ -91,8 +91,8 @@ struct HostWorker {
 
   // Makes the peers' waits fail, except those in MPI.
   void close() {
-    links.inner->close(failed), links.cross->close(failed);
     release_scratch();
+    links.inner->close(failed), links.cross->close(failed);
     scratch_bytes = 0;
     const std::lock_guard lock(mutex);
     if (const auto memory = std::move(links.shared)) memory->close();

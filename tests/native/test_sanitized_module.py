@@ -11,7 +11,8 @@ from tests.ranks import run_command
 pytestmark = pytest.mark.sanitized
 
 CHOSEN = (
-    "every_kind or refus or slow_rank or (survivor and (hook- or scatter)) or (ctrl_c and one_)"
+    "every_kind or refus or slow_rank or half_sent or (ctrl_c and one_) "
+    "or (survivor and (hook- or scatter or call-hosts))"
 )
 
 
