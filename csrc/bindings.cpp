@@ -185,6 +185,12 @@ void bind_weights(py::module_& m) {
       .def(py::init<const std::vector<ShardLayer>&, const std::string&>(), "layers"_a,
            "isa"_a = cpu::supported_isas().front())
       .def(
+          "differing_layers",
+          [](const ShardCoder& coder, const at::Tensor& shard, const at::Tensor& cached) {
+            return coder.differing_layers(bytes_of(shard), bytes_of(cached));
+          },
+          WithoutGil())
+      .def(
           "encode",
           [](const ShardCoder& coder, const at::Tensor& shard, const at::Tensor& cached,
              const std::set<int>& layers) {

@@ -1,5 +1,6 @@
 """Turns layouts into cached plans, runs those on a group's engine, and counts what that takes."""
 
+import collections
 import dataclasses
 import math
 import weakref
@@ -14,7 +15,7 @@ from .._distributed.groups import engine_for
 from .._torch_compat.modules import stored_values
 from .adaptive.error_bound import MOST_BITS
 from .layers import Layer
-from .layout import BucketLayout
+from .layout import BucketLayout, Piece
 from .policy import BitPolicy
 from .replicas import Placement, name_of_model, placement_of_replicas
 
@@ -91,7 +92,8 @@ class PlanExecutor:
         self._count_sent(plan)
         if not layout.bits_per_row:
             self._calls += 1
-            self._bytes_uncompressed += whole.bytes_uncompressed
+            stock = layout.replaces_all_reduce and _stock_bytes(group.size(), buffer, layout)
+            self._bytes_uncompressed += stock or whole.bytes_uncompressed
             self.has_compressed |= plan.bytes_sent < whole.bytes_uncompressed
         return work
 
@@ -125,7 +127,7 @@ class PlanExecutor:
 
     def count_exact(self, world: int, buffer: torch.Tensor, layout: BucketLayout) -> None:
         """For a buffer that torch reduces itself."""
-        size = (1 if layout.scatter else 2) * (world - 1) * stored_values(buffer).nbytes // world
+        size = _stock_bytes(world, buffer, layout)
         self._calls += 1
         self._bytes_sent += size
         self._bytes_uncompressed += size
@@ -176,6 +178,11 @@ class PlanExecutor:
         self._bytes_across_hosts += plan.bytes_across_hosts
 
 
+def _stock_bytes(world: int, buffer: torch.Tensor, layout: BucketLayout) -> int:
+    passes = 1 if layout.scatter and not layout.replaces_all_reduce else 2
+    return passes * (world - 1) * stored_values(buffer).nbytes // world
+
+
 def _widened(coding: _C.Coding, layer: Layer, used: tuple[int, ...]) -> _C.Coding:
     """Rows in use get the bits of the unused ones, as they would within a tile of the layer."""
     bits = min(coding.bits * layer.length // max(math.prod(used), 1), MOST_BITS)
@@ -197,31 +204,34 @@ def _make_plan(
     uses: list[int],
     as_if: Placement | None,
 ) -> _C.Plan:
-    layers = layout.layers
     seed = (policy.settings.seed + layout.seed_offset) % 2**64
-    codings = [policy.coding(layer) for layer in layers]
-    sizes = [
-        (math.prod(each), _C.row_width_for(coding.codec, each))
-        for each, coding in zip(layout.sizes(), codings, strict=True)
-    ]
-    sent_as = codings
-    if layout.bits_per_row:
-        sent_as = [_widened(*each) for each in zip(codings, layers, layout.sizes(), strict=True)]
-    spans = [
-        _C.Span(*size, coding, seed, layer.common_number, use, owner, layer in layout.left_out)
-        for owner in (range(world) if layout.scatter else [-1])
-        for layer, size, coding, use in zip(layers, sizes, sent_as, uses, strict=True)
-    ]
+    codings = {layer: policy.coding(layer) for layer in layout.layers}
+    use_of, pattern = dict(zip(layout.layers, uses, strict=True)), layout.pattern()
+
+    def span(piece: Piece, owner: int) -> _C.Span:
+        if (layer := piece.layer) is None:
+            return _C.Span(piece.length, 0, _C.Coding(), owner=owner, is_left_out=True)
+        coding = codings[layer]
+        size = piece.length, _C.row_width_for(coding.codec, piece.sizes)
+        if layout.bits_per_row:
+            coding = _widened(coding, layer, piece.sizes)
+        is_left_out = layer in layout.left_out
+        return _C.Span(*size, coding, seed, layer.common_number, use_of[layer], owner, is_left_out)
+
+    spans = [span(each, each.owner) for each in pattern if not layout.repeats]
+    spans += [span(each, owner) for owner in range(world * layout.repeats) for each in pattern]
     collective = _C.Collective.reduce_scatter if layout.scatter else _C.Collective.all_reduce
     plan = engine.plan(spans, like, collective, as_if)
-    for layer, (length, _), coding, sent in zip(
-        layers, sizes, codings, plan.span_bytes, strict=False
-    ):
+    lengths, sent = collections.Counter[Layer | None](), collections.Counter[Layer | None]()
+    for piece, size in zip(pattern, plan.span_bytes, strict=False):
+        lengths[piece.layer] += piece.length
+        sent[piece.layer] += size
+    for layer, coding in codings.items():
         if layout.bits_per_row:
-            layer.wire_bits = 8 * sent / layer.length + layout.bits_per_row / layer.row_width
+            layer.wire_bits = 8 * sent[layer] / layer.length + layout.bits_per_row / layer.row_width
         elif layer not in layout.left_out:
-            layer.wire_bits = 8 * sent / max(length, 1)
+            layer.wire_bits = 8 * sent[layer] / max(lengths[layer], 1)
         used = coding if plan.compresses else _C.Coding()
         layer.codec, layer.bits = used.codec.name, used.bits
-    logger.debug("planned a bucket of %d layers: %d bytes per step", len(layers), plan.bytes_sent)
+    logger.debug("planned a bucket of %d layers: %d bytes per step", len(uses), plan.bytes_sent)
     return plan

@@ -85,16 +85,20 @@ class Layer:
 
 
 class Layers:
-    """Numbers parameters by their place in `model`, and any others as they first appear."""
+    """Numbers parameters by their place in `model`, and any others as they first appear.
 
-    def __init__(self, model: torch.nn.Module | None) -> None:
+    A mapping of names to tensors serves for a model whose parameters have lost their shapes.
+    """
+
+    def __init__(self, model: torch.nn.Module | Mapping[str, torch.Tensor] | None) -> None:
         self._by_key: dict[str, Layer] = {}
         self._by_id: dict[int, Layer] = {}
         # Those from a pickle or a state_dict that have not appeared since, by key. A new parameter
         # may turn out to be one of them.
         self._awaited: dict[str, Layer] = {}
-        named = model.named_parameters(remove_duplicate=False) if model is not None else ()
-        for name, parameter in named:
+        if isinstance(model, torch.nn.Module):
+            model = dict(model.named_parameters(remove_duplicate=False))
+        for name, parameter in (model or {}).items():
             layer = self._by_id.get(id(parameter)) or self._add(parameter, name, plain_name(name))
             layer.paths.append(plain_name(name))
 

@@ -76,14 +76,18 @@ class Sender:
     ) -> dist.Work:
         """It compares a sample on the current stream, since a callback's would delay the reuse of
         the buffer's memory."""
-        policy = self._tuner.policy
-        shard = (group.rank(), group.size()) if layout.scatter else (0, 1)
+        policy, shard = self._tuner.policy, (group.rank(), group.size())
+
+        def add_up(values: Tensor) -> None:
+            self._executor.start_measuring(group, values, policy, average=False).wait()
+
         sample = self._tuner.sample(buffer, layout, shard) if group.size() > 1 else None
         work = self._executor.start(group, buffer, layout, policy, average)
         if sample:
             self._executor.start_measuring(group, sample.values, policy, average).wait()
             work.wait()
-            sample.compare(buffer, sample.values)
+            has_owners = layout.scatter and not layout.repeats
+            sample.compare(buffer, sample.values, add_up if has_owners else None)
             self._tuner.keep(sample)
         return work
 

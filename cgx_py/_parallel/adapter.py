@@ -56,9 +56,17 @@ class Adapter(abc.ABC):
     def watch(cls, on_model: Callable[["Adapter"], None]) -> None:
         """Shows `on_model` each model that the program makes from now on, before its first step."""
 
+    def named_parameters(self) -> Mapping[str, torch.Tensor]:
+        """In their whole shapes, and tied ones under each name. Meta tensors may stand in."""
+        return dict(self.model.named_parameters(remove_duplicate=False))
+
+    @property
+    def size(self) -> int:
+        return sum(each.numel() for each in set(self.named_parameters().values()))
+
     @property
     def title(self) -> str:
-        return summary.title_of(self.model, self.KIND)
+        return summary.title_of(self.model, self.KIND, self.size)
 
     @property
     def has_peers(self) -> bool:

@@ -18,10 +18,12 @@ from .._torch_compat.fsdp import (
 )
 from .adapter import Adapter
 from .sharded import AllGather, Reduce, ShardedAdapter, Traffic
+from .sharded_weights import Gathered
 
 
 class Fsdp2Adapter(ShardedAdapter):
     KIND, LIBRARY, WATCHES_FORWARDS = "FSDP2", FSDP_STATE_MODULE, True
+    QUANTIZES_WEIGHTS = True
     parts: Sequence[ParameterGroup]
     _traffic: Traffic
 
@@ -102,8 +104,8 @@ class _ReduceScatter:
             self.stock(output_tensor=output_tensor, input_tensor=input_tensor, group=group, op=op)
 
         call = Reduce(input_tensor, group, self.layout, op == dist.ReduceOp.AVG, stock)
-        if (own := self.traffic.reduce_scatter(call)) is not None:
-            output_tensor.copy_(own)
+        if self.traffic.reduce_scatter(call):
+            output_tensor.copy_(input_tensor.view(group.size(), -1)[group.rank()])
             if self.divisor and op == dist.ReduceOp.PREMUL_SUM:
                 output_tensor.div_(self.divisor)
 
@@ -143,5 +145,5 @@ class _AllGather:
             tensors = {"output_tensor": output_tensor, "input_tensor": input_tensor}
             return self.stock(**tensors, group=group, async_op=is_async)
 
-        call = AllGather(self.unit, output_tensor, input_tensor, group, async_op, stock)
-        return self.traffic.all_gather(call)
+        parts = [Gathered(self.unit, output_tensor, input_tensor)]
+        return self.traffic.all_gather(AllGather(parts, group, async_op, stock, lends=True))

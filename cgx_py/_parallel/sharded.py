@@ -8,7 +8,7 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
@@ -26,7 +26,7 @@ from .._distributed.exact import exact
 from .._vq.sync import sync_groups_for_hook
 from . import summary
 from .adapter import Adapter, Options
-from .sharded_weights import ShardedWeights, Unit
+from .sharded_weights import Gathered, ShardedWeights, Unit
 from .state import CGXState
 
 
@@ -39,12 +39,11 @@ class Reduce(NamedTuple):
 
 
 class AllGather(NamedTuple):
-    unit: Unit
-    output: Tensor
-    own: Tensor
+    parts: Sequence[Gathered]  # several only where `QUANTIZES_WEIGHTS` is off
     group: dist.ProcessGroup
     async_op: bool
     stock: Callable[[bool], dist.Work | None]  # takes `async_op`
+    lends: bool = False  # a CPU's output is only read, so it may become a view of the cache
 
 
 class Traffic(Protocol):
@@ -63,11 +62,11 @@ class Traffic(Protocol):
     ) -> contextlib.AbstractContextManager[None]:
         """Surrounds the calls for one buffer of gradients. An optimizer holds `parameters`."""
 
-    def reduce_scatter(self, call: Reduce) -> Tensor | None:
-        """Returns this rank's part of the result, or None if `stock` has delivered it."""
+    def reduce_scatter(self, call: Reduce) -> bool:
+        """Returns whether this rank's values in the buffer are the result. If not, `stock` ran."""
 
     def all_reduce(self, call: Reduce) -> dist.Work | None:
-        """In place."""
+        """In place. If the layout scatters, only the owners need get the result."""
 
     def all_gather(self, call: AllGather) -> dist.Work | None:
         """A work that comes back needs its wait, also without `async_op`."""
@@ -81,6 +80,8 @@ class Traffic(Protocol):
 
 class ShardedAdapter(Adapter):
     """Its parts are its units."""
+
+    QUANTIZES_WEIGHTS: ClassVar[bool] = False  # which needs a shard of each layer on each rank
 
     @property
     @abc.abstractmethod
@@ -112,10 +113,13 @@ class ShardedAdapter(Adapter):
             )
         if options.model is not None:
             self.model = options.model
-        settings = _config.read_fixed(options.compression_params, "FSDP")
+        settings = _config.read_fixed(options.compression_params, self.KIND)
+        if not self.QUANTIZES_WEIGHTS:
+            why = f"is for FSDP2, and under {self.KIND} only weight_cache compresses the weights"
+            settings = _config.without(settings, "weight_bits", why)
         size = whole_number("layer_min_size", options.layer_min_size, 0)
-        layers = Layers(self.model)
-        compressor = Compressor(settings, layers, size, options.layers, fixed_bits_for="FSDP")
+        layers = Layers(self.named_parameters())
+        compressor = Compressor(settings, layers, size, options.layers, fixed_bits_for=self.KIND)
         return CGXState._around(compressor, self.title)
 
     def calls(self, settings: Settings) -> Iterator[Call]:
@@ -179,12 +183,12 @@ class _Compressed:
         if self._used and not self._state._is_announced:
             self._state._announce(self._used, unit.device)
 
-    def reduce_scatter(self, call: Reduce) -> Tensor | None:
+    def reduce_scatter(self, call: Reduce) -> bool:
         if work := self._start(call):
             work.wait()
-            return call.buffer.view(call.group.size(), -1)[call.group.rank()]
+            return True
         call.stock()
-        return None
+        return False
 
     def all_reduce(self, call: Reduce) -> dist.Work | None:
         if work := self._start(call):
@@ -193,20 +197,22 @@ class _Compressed:
             return call.stock()
 
     def _start(self, call: Reduce) -> dist.Work | None:
-        if not self._compressor.takes(call.buffer):
+        if not (call.layout.layers and self._compressor.takes(call.buffer)):
             self._compressor.count_exact(call.group, call.buffer, call.layout)
             return None
         self._used[call.group] = None
         return self._compressor.reduce_shards(call.group, call.buffer, call.layout, call.average)
 
     def all_gather(self, call: AllGather) -> dist.Work | None:
-        gather = self._weights.gathers[call.unit]
+        weights, first = self._weights, call.parts[0]
         # A smaller group gathers only what forward has seen.
-        work = gather.start(call.output, call.own) if call.group is gather.peers else None
+        is_whole = call.group is first.unit.shard_group
+        work = weights.start(call.parts, call.lends) if is_whole else None
         if work is None:
-            self._weights.count_exact(call.output, call.group)
+            for each in call.parts:
+                weights.count_exact(each.output, call.group)
             return call.stock(call.async_op)
-        if call.async_op or gather.cached or call.output.is_cpu:
+        if call.async_op or weights.settings.weight_cache or first.output.is_cpu:
             return work  # its wait blocks the host, so it is left until the weights are needed
         work.wait()
         return None

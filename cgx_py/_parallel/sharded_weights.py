@@ -1,8 +1,10 @@
 """Gathers a sharded model's weights through the cache, or with fewer bits."""
 
+import collections
+import itertools
 import warnings
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,9 +14,9 @@ from .. import _C
 from .._compression.compressor import cannot_capture
 from .._compression.layers import Layer
 from .._compression.policy import BitPolicy
-from .._compression.weights.cache import CachedModule, WeightCache
+from .._compression.weights.cache import CachedModule, Request, WeightCache
 from .._compression.weights.host_memory import aligned
-from .._compression.weights.layout import ShardedLayer, ShardLayout, bytes_of
+from .._compression.weights.layout import ShardedLayer, ShardLayout, bytes_of, flat_layout
 from .._compression.weights.quantized import QuantizedGather, coded_type
 from .._compression.weights.traffic import WeightTraffic
 from .._config import EXACT_BITS, Settings
@@ -33,15 +35,26 @@ class Unit(Protocol):
     Attributes:
         shard_group: the ranks that each hold a part of them. None if they are not sharded.
         replica_group: the ranks that hold the same part. None if there is only one.
+        flat_shard: the length and dtype of a rank's part of a gather, if the parts are cut without
+            regard to the parameters. Their shards' shapes are not used then.
     """
 
     shard_group: dist.ProcessGroup | None
     replica_group: dist.ProcessGroup | None
     device: torch.device
+    flat_shard: tuple[int, torch.dtype] | None
 
     def describe(self) -> list[ShardedParameter]:
         """In their order in a rank's part of a buffer: each one's module, the parameter itself, the
         shape of its padded shard, and the dtypes in which it is gathered and reduced."""
+
+
+class Gathered(NamedTuple):
+    """One unit's part of an all-gather."""
+
+    unit: Unit
+    output: Tensor  # flat, for each rank's shard in turn
+    own: Tensor  # flat, and it may lie in `output`
 
 
 def _holds_real_weights(each: ShardedParameter) -> bool:
@@ -78,17 +91,34 @@ class ShardedWeights:
             )
         self._caches: dict[dist.ProcessGroup, WeightCache | None] = {}
         self.gathers: dict[Unit, Gather] = {}
+        numbers = collections.defaultdict[dist.ProcessGroup, Iterator[int]](itertools.count)
         for unit, own in layers.items():
             if (peers := unit.shard_group) is not None:
-                number = sum(each.shard_group is peers for each in self.gathers)
+                number = next(numbers[peers])
                 allowed = [(each, policy.may_quantize_weights(each)) for each in own]
-                self.gathers[unit] = Gather(self, number, unit, allowed)
+                self.gathers[unit] = Gather(self, number, unit, peers, allowed)
 
     def close(self) -> None:
         """Frees the cache now. It is part of a cycle, which the collector may leave for long."""
         for gather in self.gathers.values():
             gather.cached = None
         self.gathers, self._caches = {}, {}
+
+    def start(self, parts: Sequence[Gathered], lends: bool) -> dist.Work | None:
+        """Collective, for units of one group. None leaves the gather to the library."""
+        gathers, device = [self.gathers[each.unit] for each in parts], parts[0].own.device
+        if self.settings.weight_cache and _C.is_capturing(device):
+            raise cannot_capture("weight_cache", "turn it off")
+        for gather, part in zip(gathers, parts, strict=True):
+            gather.prepare(part.own)
+        if self.settings.weight_cache and (cache := self.cache_for(gathers[0].peers, device)):
+            pairs = zip(gathers, parts, strict=True)
+            requests = [Request(each.cached, *part[1:]) for each, part in pairs if each.cached]
+            return cache.start(requests, lends)
+        if (quantized := gathers[0].quantized) and not _C.ExactScope.active():
+            (part,) = parts
+            return quantized.start(part.output)
+        return None
 
     def count_exact(self, output: Tensor, peers: dist.ProcessGroup) -> None:
         sent = output.nbytes // peers.size() * (peers.size() - 1)
@@ -116,16 +146,23 @@ class Gather:
     """The all-gathers of one unit."""
 
     def __init__(
-        self, weights: ShardedWeights, number: int, unit: Unit, layers: Sequence[tuple[Layer, bool]]
+        self,
+        weights: ShardedWeights,
+        number: int,
+        unit: Unit,
+        peers: dist.ProcessGroup,
+        layers: Sequence[tuple[Layer, bool]],
     ) -> None:
         self._weights, self._number, self._layers = weights, number, layers
-        self._unit, self.peers = unit, unit.shard_group
+        self._unit, self.peers = unit, peers
         self.cached: CachedModule | None = None
-        self._quantized: QuantizedGather | None = None
+        self.quantized: QuantizedGather | None = None
         self._prepared_for: tuple[int, torch.dtype] | None = None
 
     def layout(self) -> ShardLayout | None:
         """None if a tensor subclass decides what is gathered."""
+        if self._unit.flat_shard:
+            return flat_layout(*self._unit.flat_shard)
         parameters = self._unit.describe()
         if any(each.gathered_dtype is None for each in parameters):
             return None
@@ -141,37 +178,27 @@ class Gather:
             if (dtype := each.gathered_dtype)
         )
 
-    def start(self, output: Tensor, own: Tensor) -> dist.Work | None:
-        """Collective. None leaves the gather to torch."""
-        weights = self._weights
-        assert self.peers is not None
-        if weights.settings.weight_cache and _C.is_capturing(own.device):
-            raise cannot_capture("weight_cache", "turn it off")
-        if self._prepared_for != (own.nbytes, own.dtype):
-            self._prepare(self.peers, own)
-        if self.cached and (cache := weights.cache_for(self.peers, own.device)):
-            return cache.start(self.cached, output, own)
-        if self._quantized and not _C.ExactScope.active():
-            return self._quantized.start(output)
-        return None
-
-    def _prepare(self, peers: dist.ProcessGroup, own: Tensor) -> None:
-        weights, settings, layout = self._weights, self._weights.settings, self.layout()
+    def prepare(self, own: Tensor) -> None:
+        """Collective if `own` is unlike the last."""
+        if self._prepared_for == (own.nbytes, own.dtype):
+            return
+        weights, settings, peers = self._weights, self._weights.settings, self.peers
+        layout = self.layout()
         is_lossy = settings.weight_bits != EXACT_BITS and not settings.weight_cache
         if layout is None or bytes_of(layout) != own.nbytes:
-            layout = (ShardedLayer(0, (own.numel(),), own.dtype, False),)
+            layout = flat_layout(own.numel(), own.dtype)
             if is_lossy:
                 warnings.warn(
                     "weight_bits has no effect on modules whose tensor subclasses make their own "
                     "all-gather inputs, such as float8 or NF4 weights",
                     stacklevel=1,
                 )
-        self.cached, self._quantized = None, None
+        self.cached, self.quantized = None, None
         if settings.weight_cache:
             if cache := weights.cache_for(peers, own.device):
                 self.cached = cache.add(self._number, layout)
         elif is_lossy and (dtype := coded_type(layout)):
             like = own.new_empty(0, dtype=dtype)
             gather = QuantizedGather(peers, layout, like, settings, weights.traffic)
-            self._quantized = gather if gather.compresses else None
+            self.quantized = gather if gather.compresses else None
         self._prepared_for = own.nbytes, own.dtype

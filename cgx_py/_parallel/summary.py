@@ -71,11 +71,11 @@ def say(message: str) -> None:
 
 
 @_or_else("a model")
-def title_of(model: torch.nn.Module | None, kind: str) -> str:
+def title_of(model: torch.nn.Module | None, kind: str, size: int = 0) -> str:
     if model is None:
         return f"a {kind} model"
     name = type(uncompiled(model)).__name__.removeprefix("FSDP")
-    size = sum(each.numel() for each in model.parameters())
+    size = size or sum(each.numel() for each in model.parameters())
     return f"{name} ({kind}, {size / 1e6:.3g}M parameters)"
 
 

@@ -91,6 +91,7 @@ class ParameterGroup:
         self.shard_group: dist.ProcessGroup | None = getattr(meshes, "shard_process_group", None)
         self.replica_group: dist.ProcessGroup | None
         self.replica_group = getattr(meshes, "replicate_process_group", None)
+        self.flat_shard: tuple[int, torch.dtype] | None = None
         self.undo: Callable[[], None] | None = None  # for whoever reroutes it to set
 
     def describe(self) -> list[ShardedParameter]:

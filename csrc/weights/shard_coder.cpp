@@ -36,7 +36,7 @@ void require(bool condition, const char* problem) {
 }  // namespace
 
 ShardCoder::ShardCoder(const std::vector<ShardLayer>& layers, const std::string& isa)
-    : kernels_(kernels_for(isa)) {
+    : kernels_(kernels_for(isa)), layers_(layers.size()) {
   for (int index = 0; index < std::ssize(layers); ++index) {
     const auto [bytes, size] = layers[index];
     require((size == 1 || size == 2 || size == 4) && bytes >= 0 && bytes % size == 0,
@@ -47,6 +47,17 @@ ShardCoder::ShardCoder(const std::vector<ShardLayer>& layers, const std::string&
     }
     bytes_ += bytes;
   }
+}
+
+std::vector<bool> ShardCoder::differing_layers(Bytes shard, Bytes cached) const {
+  require(std::ssize(shard) == bytes_ && std::ssize(cached) == bytes_,
+          "the shard does not have the size of its layers");
+  std::vector<bool> differs(layers_);
+  for (const Block& block : blocks_) {
+    if (!differs[block.layer])
+      differs[block.layer] = memcmp(&shard[block.offset], &cached[block.offset], block.bytes) != 0;
+  }
+  return differs;
 }
 
 std::vector<uint8_t> ShardCoder::encode(Bytes shard, Bytes cached,

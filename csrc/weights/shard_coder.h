@@ -21,6 +21,9 @@ class ShardCoder {
   explicit ShardCoder(const std::vector<ShardLayer>& layers,
                       const std::string& isa = cpu::supported_isas().front());
 
+  // For each layer, whether any of its bits differ.
+  std::vector<bool> differing_layers(Bytes shard, Bytes cached) const;
+
   // Updates the `layers` with these indices. The message is empty if there is nothing to change.
   std::vector<uint8_t> encode(Bytes shard, Bytes cached, const std::set<int>& layers) const;
 
@@ -37,6 +40,7 @@ class ShardCoder {
 
   const Kernels& kernels_;
   std::vector<Block> blocks_;
+  const size_t layers_;
   int64_t bytes_ = 0;
 };
 

@@ -1,10 +1,11 @@
 """Measures each layer's error on a sample of its values, which also travels exact."""
 
 import array
+import itertools
 import math
 import mmap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch.futures import Future
 from ... import _C
 from ..._torch_compat.modules import norms
 from ..layers import Layer
-from ..layout import BucketLayout
+from ..layout import ALL, BucketLayout
 
 # One value in 157, once in 16 steps, adds 0.3% to the bytes of 4 bits. It also takes about one
 # value from each block, within which hadamard spreads its error evenly.
@@ -64,8 +65,8 @@ class Sample:
 
     Args:
         due: those layers, with their codings.
-        shard: given if each rank measures only its own shards: this rank's index among the buffer's
-            parts, and their number. Nothing but the sampled values is read then.
+        shard: given if the buffer holds shards or pieces: this rank, and the number of ranks. Only
+            the sampled values are read then, from each layer's longest piece.
     """
 
     def __init__(
@@ -78,19 +79,23 @@ class Sample:
         self.layers: list[Layer] = []
         self.is_scattered = layout.scatter
         self._future: Future[Tensor] | None = None
-        self._own, self._parts = shard or (0, 1)
+        rank, ranks = shard or (0, 1)
+        self._own, self._parts = (rank, ranks) if layout.repeats else (0, 1)
         self._may_lose_zeros = {layer for layer, coding in due.items() if not coding.keeps_zeros}
         self._numbers = array.array("q")  # five for each layer, from which its place follows
-        offset = 0
-        for index, layer in enumerate(layout.layers):
-            length = math.prod(layout.shards[index]) if layout.shards else layer.length
-            if layer in due:
-                stride = min(_STRIDE, length // _FEWEST_VALUES | 1)
-                first = offset + (layer.uses // PERIOD * 37 + layer.common_number) % stride
-                columns = 0 if shard else layer.row_width
-                self._numbers.extend((offset, length, first, stride, columns))
-                self.layers.append(layer)
-            offset += length
+        self._is_foreign: list[bool] = []  # whether only another rank gets the layer's result
+        pattern = layout.pattern()
+        offsets = itertools.accumulate((piece.length for piece in pattern), initial=0)
+        longest: dict[Layer, tuple[int, int, int]] = {}
+        for piece, offset in zip(pattern, offsets, strict=False):
+            if piece.layer in due and piece.length > longest.get(piece.layer, (0,))[0]:
+                longest[piece.layer] = piece.length, offset, piece.owner
+        for layer, (length, offset, owner) in longest.items():
+            stride = min(_STRIDE, length // _FEWEST_VALUES | 1)
+            first = offset + (layer.uses // PERIOD * 37 + layer.common_number) % stride
+            self._numbers.extend((offset, length, first, stride, 0 if shard else layer.row_width))
+            self.layers.append(layer)
+            self._is_foreign.append(owner not in (ALL, rank))
         self._lengths = [
             sum(self._parts * each.samples + each.rows + each.columns for each in places)
             for places in self._batches()
@@ -123,13 +128,22 @@ class Sample:
         self._future = reduced.then(compare)
         return self._future
 
-    def compare(self, result: Tensor, reduced: Tensor) -> Tensor:
-        """Returns what the errors follow from. `reduced` is the exact result for `values`."""
+    def compare(
+        self, result: Tensor, reduced: Tensor, add_up: Callable[[Tensor], object] | None = None
+    ) -> Tensor:
+        """Returns what the errors follow from. `reduced` is the exact result for `values`.
+
+        Where ranks own different layers, `add_up` sums a tensor over them, so that each learns all.
+        """
         flat = result.reshape(self._parts, -1)[self._own]
         table = reduced.new_zeros(len(self.layers), _NUMBERS)
         parts = self._batches(), reduced.split(self._lengths), self._is_zero
         for rows, *batch in zip(table.split(_BATCH), *parts, strict=True):
             self._compare(rows.T, flat, *batch)
+        if add_up:
+            for row in itertools.compress(table, self._is_foreign):
+                row.zero_()
+            add_up(table.view(-1))
         self.values, self._is_zero = torch.empty(0), []
         # Reading it then waits for this step alone, and not for all that a GPU was given since.
         self._table = table.to("cpu", non_blocking=True)

@@ -1,13 +1,14 @@
 """An all-gather that sends only what changed, to one rank of each other host.
 
 A message's size is known only once it is made, and a GPU's stream cannot wait for that. So a
-thread does this work in host memory, over gloo. `device` has a GPU's part.
+thread does this work in host memory, over gloo. `host` and `device` move the program's tensors.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,12 +18,13 @@ from ... import _C
 from ..._config import logger
 from ..._distributed.channel import Channel
 from .device import DeviceModule, HostGpus
+from .host import HostModule
 from .host_memory import HostMemory, in_megabytes
 from .layout import ShardLayout, bytes_of
 from .traffic import WeightTraffic
 
-# A GPU's changes travel in up to so many parts, so that copying, coding and sending overlap.
-_MOST_PARTS, _SMALLEST_PART = 4, 1 << 20
+# Changes travel in parts, so that copying, coding and sending overlap. Sizes are a shard's bytes.
+_PARTS, _SMALLEST_PART, _LARGEST_PART = 4, 1 << 20, 8 << 20
 
 
 class CachedModule:
@@ -34,40 +36,45 @@ class CachedModule:
     """
 
     def __init__(
-        self, number: int, layout: ShardLayout, shards: Tensor, gpus: HostGpus | None
+        self, number: int, layout: ShardLayout, shards: Tensor, rank: int, gpus: HostGpus | None
     ) -> None:
         self.number, self.layout, self.shards = number, layout, shards
         self.coder = _C.ShardCoder([_C.ShardLayer(each.length, each.dtype) for each in layout])
-        self.on_device = DeviceModule(gpus, layout, shards) if gpus else None
+        self.tensors: DeviceModule | HostModule = (
+            DeviceModule(gpus, layout, shards) if gpus else HostModule(self.coder, shards, rank)
+        )
         self.last_gather: dist.Work | None = None
+
+
+class Request(NamedTuple):
+    module: CachedModule
+    output: Tensor  # for each rank's shard in turn
+    own: Tensor  # which may lie in `output`
+
+
+_Layers = dict[CachedModule, list[int]]
 
 
 class _Gather(dist.Work):
     """Its wait blocks the host, and then makes the current stream wait for the weights.
 
     Args:
-        outcome: the bytes sent, and the layers that changed.
+        outcome: the bytes sent, and the layers that changed in each of its modules.
     """
 
-    def __init__(
-        self,
-        outcome: Future[tuple[int, list[int]]],
-        count: Callable[[int], None],
-        on_device: DeviceModule | None,
-    ) -> None:
+    def __init__(self, outcome: Future[tuple[int, _Layers]], count: Callable[[int], None]) -> None:
         super().__init__()
-        self._outcome, self._count, self._on_device = outcome, count, on_device
-        self._has_ended = False
-        self._done: torch.Event | None = None
+        self._outcome, self._count = outcome, count
+        self._done: list[torch.Event | None] | None = None
 
     def wait(self, timeout: object = None) -> bool:
         sent, changed = self._outcome.result()
-        if not self._has_ended:
-            self._has_ended = True
+        if self._done is None:
+            self._done = []
             self._count(sent)
-            self._done = self._on_device.finish(changed) if self._on_device else None
-        if self._done:
-            self._done.wait(torch.accelerator.current_stream(self._done.device))
+            self._done = [module.tensors.finish(layers) for module, layers in changed.items()]
+        for event in filter(None, self._done):
+            event.wait(torch.accelerator.current_stream(event.device))
         return True
 
 
@@ -109,105 +116,113 @@ class WeightCache:
         if self._memory.nbytes > before and dist.get_rank() == 0:
             size = in_megabytes(self._memory.nbytes)
             logger.warning("the weight cache takes %s of memory on each host", size)
-        return CachedModule(number, layout, shards, self._gpus)
+        return CachedModule(number, layout, shards, channel.rank, self._gpus)
 
-    def start(self, module: CachedModule, output: Tensor, own: Tensor) -> dist.Work:
-        """Collective. Both tensors must be left alone until the wait.
+    def start(self, requests: Sequence[Request], lends: bool = False) -> dist.Work:
+        """Collective. The tensors must be left alone until the wait.
 
-        On the CPU, `output` becomes a view of the cache, to read until the module's next gather.
+        If it `lends`, a CPU's output becomes a view of the cache, to read until its next gather.
         """
-        if on_device := module.on_device:
+        for module, output, own in requests:
             if module.last_gather:
                 module.last_gather.wait()
-            on_device.start(output, own)
-            task = functools.partial(self._gather_for_device, module, on_device)
-        else:
-            task = functools.partial(self._gather, module, output, own.view(torch.uint8))
-        count = functools.partial(
-            self._traffic.count, uncompressed=own.nbytes * len(self._receivers)
+            module.tensors.start(output, own, lends)
+        modules = [each.module for each in requests]
+        size = sum(each.own.nbytes for each in requests) * len(self._receivers)
+        work = _Gather(
+            self._channel.submit(functools.partial(self._gather, modules)),
+            functools.partial(self._traffic.count, uncompressed=size),
         )
-        module.last_gather = _Gather(self._channel.submit(task), count, on_device)
-        return module.last_gather
+        for module in modules:
+            module.last_gather = work
+        return work
 
     @torch.inference_mode()
-    def _gather(self, module: CachedModule, output: Tensor, shard: Tensor) -> tuple[int, list[int]]:
-        before = self._channel.bytes_sent
-        self._update(module, shard, [range(len(module.layout))])
-        weights = module.shards.view(-1)
-        offset = weights.storage_offset() // output.itemsize
-        output.set_(weights.untyped_storage(), offset, output.shape, (1,))
-        return self._channel.bytes_sent - before, []
-
-    @torch.inference_mode()
-    def _gather_for_device(
-        self, module: CachedModule, on_device: DeviceModule
-    ) -> tuple[int, list[int]]:
+    def _gather(self, modules: Sequence[CachedModule]) -> tuple[int, _Layers]:
         channel, before = self._channel, self._channel.bytes_sent
-        differs = on_device.differing_layers()
-        if not any(self._announce(module, any(differs))):
-            return channel.bytes_sent - before, []
-        said = zip(*channel.all_say(*map(int, differs)), strict=True)
-        parts = _in_parts(module, [layer for layer, ranks in enumerate(said) if any(ranks)])
-        own = [[layer for layer in part if differs[layer]] for part in parts]
-        shard, events = on_device.download(own)
-
-        def as_they_arrive() -> Iterable[Sequence[int]]:
-            for layers, event in zip(own, events, strict=True):
-                event.synchronize()
-                yield layers
-
-        were_sent = self._update(module, shard, as_they_arrive())
-        changed = [layer for part in itertools.compress(parts, were_sent) for layer in part]
+        differs = {module: module.tensors.differing_layers() for module in modules}
+        own = [flag for flags in differs.values() for flag in flags]
+        changed: _Layers = {module: [] for module in modules}
+        # Once all have said this, none is still reading the cache for an earlier gather.
+        if self._announce(modules, any(own)):
+            anywhere = map(any, zip(*channel.all_say(*map(int, own)), strict=True))
+            for module, flags in differs.items():
+                changed[module] = [layer for layer in range(len(flags)) if next(anywhere)]
+            self._update(_in_parts(changed), differs)
+        for module in modules:
+            module.tensors.deliver()
         return channel.bytes_sent - before, changed
 
-    def _update(
-        self, module: CachedModule, shard: Tensor, parts: Iterable[Sequence[int]]
-    ) -> list[bool]:
-        """Brings these layers of the cache up to date. Returns which parts any rank has changed."""
-        channel, were_sent = self._channel, []
-        inbox: dict[int, Tensor] = {}
+    def _update(self, parts: Sequence[_Layers], differs: dict[CachedModule, list[bool]]) -> None:
+        """Brings these layers of the cache up to date. `differs` has this rank's that changed."""
+        channel = self._channel
+        own = [
+            {
+                module: [at for at in layers if differs[module][at]]
+                for module, layers in each.items()
+            }
+            for each in parts
+        ]
+        shards = {
+            module: module.tensors.download([part[module] for part in own if module in part])
+            for module in dict.fromkeys(itertools.chain(*own))
+        }
+        arriving: list[tuple[CachedModule, int, Tensor]] = []
 
-        def apply(messages: dict[int, Tensor]) -> None:
-            for sender, message in messages.items():
+        def apply(messages: Iterable[tuple[CachedModule, int, Tensor]]) -> None:
+            for module, sender, message in messages:
                 module.coder.apply(message, module.shards[sender], None)
 
-        for layers in parts:
-            message = module.coder.encode(shard, module.shards[channel.rank], set(layers))
-            # Once all have said this, none is still reading the cache for an earlier gather.
-            sizes = self._announce(module, len(message))
-            were_sent.append(any(sizes))
-            if any(sizes):
-                messages = dict.fromkeys(self._receivers, message)
-                expected = {sender: sizes[sender] for sender in self._senders}
-                earlier, inbox = inbox, channel.start_exchange(messages, expected)
-                module.coder.apply(message, module.shards[channel.rank], shard)
-                apply(earlier)
-        if any(were_sent):
-            channel.all_say(0)  # the last part has arrived
-            apply(inbox)
-            channel.all_say(0)  # and the neighbours have applied theirs
-        return were_sent
+        for part in own:
+            live = {module: next(shards[module]) for module in part}
+            messages = [
+                module.coder.encode(live[module], module.shards[channel.rank], set(layers))
+                for module, layers in part.items()
+            ]
+            sizes = channel.all_say(*map(len, messages))  # and the last part has arrived
+            inbox = channel.start_exchange(
+                dict.fromkeys(self._receivers, torch.cat(messages)),
+                {sender: sum(sizes[sender]) for sender in self._senders},
+            )
+            for module, message in zip(part, messages, strict=True):
+                module.coder.apply(message, module.shards[channel.rank], live[module])
+            apply(arriving)
+            arriving = [
+                (module, sender, message)
+                for sender, joined in inbox.items()
+                for module, message in zip(part, joined.split(sizes[sender]), strict=True)
+            ]
+        channel.all_say(0)
+        apply(arriving)
+        channel.all_say(0)  # the neighbours have applied theirs
 
-    def _announce(self, module: CachedModule, size: int) -> list[int]:
-        """Returns each rank's `size`."""
-        said = self._channel.all_say(module.number, module.shards.numel(), len(module.layout), size)
+    def _announce(self, modules: Sequence[CachedModule], has_changes: bool) -> bool:
+        """Returns whether any rank has changes."""
+        said = self._channel.all_say(
+            modules[0].number,
+            sum(each.shards.numel() for each in modules),
+            sum(len(each.layout) for each in modules),
+            hash(tuple(each.number for each in modules)),
+            has_changes,
+        )
         for rank, theirs in enumerate(said):
-            if theirs[:3] != said[0][:3]:
+            if theirs[:-1] != said[0][:-1]:
                 first, other = (
                     "module {} ({} bytes in {} layers)".format(*each) for each in (said[0], theirs)
                 )
                 raise dist.DistBackendError(
-                    f"cgx: rank 0 of the weight cache's group gathers FSDP {first}, and rank "
+                    f"cgx: rank 0 of the weight cache's group gathers {first}, and rank "
                     f"{rank} {other}: all ranks must run the same modules in the same order"
                 )
-        return [size for *_, size in said]
+        return any(each[-1] for each in said)
 
 
-def _in_parts(module: CachedModule, layers: list[int]) -> list[list[int]]:
+def _in_parts(changed: _Layers) -> list[_Layers]:
     """Of about equal size."""
-    ends = list(itertools.accumulate(module.layout[layer].nbytes for layer in layers))
-    size = max(-(-ends[-1] // _MOST_PARTS), _SMALLEST_PART)
-    parts = itertools.groupby(
-        zip(layers, ends, strict=True), lambda pair: max(pair[1] - 1, 0) // size
-    )
-    return [[layer for layer, _ in part] for _, part in parts]
+    layers = [(module, layer) for module, own in changed.items() for layer in own]
+    ends = list(itertools.accumulate(module.layout[layer].nbytes for module, layer in layers))
+    size = min(max(-(-ends[-1] // _PARTS), _SMALLEST_PART), _LARGEST_PART)
+    parts: dict[int, _Layers] = {}
+    for (module, layer), end in zip(layers, ends, strict=True):
+        parts.setdefault(max(end - 1, 0) // size, {}).setdefault(module, []).append(layer)
+    return list(parts.values())

@@ -88,11 +88,11 @@ class DeviceModule:
         self._much_changed = collections.deque([True, False], 2)
 
     @torch.inference_mode()
-    def start(self, output: Tensor, own: Tensor) -> None:
+    def start(self, output: Tensor, own: Tensor, lends: bool) -> None:
         gpus, caller = self._gpus, torch.accelerator.current_stream(output.device)
         gpus.early.wait_stream(caller)
         with gpus.early, unrecorded():
-            self._rows = output.view(torch.uint8).view(self._cached.shape)
+            self._rows = output.data.view(torch.uint8).view(self._cached.shape)
             self._live = own.view(torch.uint8).clone()
             row = self._rows[gpus.rank].copy_(self._cached[gpus.rank], non_blocking=True)
             differences = (row ^ self._live).split_with_sizes(self._sizes)
@@ -112,15 +112,23 @@ class DeviceModule:
         self._compared.synchronize()
         return self._differs.tolist()
 
-    def download(self, parts: Sequence[Sequence[int]]) -> tuple[Tensor, list[torch.Event]]:
-        """Returns a shard on the host, which has each part's layers after that part's event."""
+    def download(self, parts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """Starts to copy. Yields a shard on the host for each part, once it has those layers."""
         with self._gpus.to_host as stream:
             shard, events = _pinned(len(self._live)), []
             for layers in parts:
                 for place in self._places(layers):
                     shard[place].copy_(self._live[place], non_blocking=True)
                 events.append(stream.record_event())
-        return shard, events
+
+        def arrived(event: torch.Event) -> Tensor:
+            event.synchronize()
+            return shard
+
+        return map(arrived, events)
+
+    def deliver(self) -> None:
+        """It is left to `finish`, since only the program's thread may use the group."""
 
     @torch.inference_mode()
     def finish(self, changed: Sequence[int]) -> torch.Event:

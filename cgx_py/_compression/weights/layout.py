@@ -8,6 +8,7 @@ import torch
 from ... import _C
 
 _CODED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_STRETCHES, _SHORTEST_STRETCH = 64, 1 << 18
 
 
 class ShardedLayer(NamedTuple):
@@ -36,6 +37,13 @@ class ShardedLayer(NamedTuple):
 
 # They follow one another without gaps.
 ShardLayout = tuple[ShardedLayer, ...]
+
+
+def flat_layout(length: int, dtype: torch.dtype) -> ShardLayout:
+    """For a shard whose layers are unknown, or differ between ranks. Equal stretches serve."""
+    size = max(-(-length // _MOST_STRETCHES), _SHORTEST_STRETCH)
+    sizes = [min(size, length - start) for start in range(0, length, size)]
+    return tuple(ShardedLayer(0, (each,), dtype, False) for each in sizes or [0])
 
 
 def bytes_of(layout: ShardLayout) -> int:

@@ -30,8 +30,8 @@ class ShardedTrials:
         peers_of = {unit: Peers(groups_of(unit), unit.device) for unit in adapter.units}
         self._peers = widest = max(peers_of.values(), key=lambda peers: peers.size)
         self.adapter, self.clock = adapter, clock_for(widest)
-        self._size = sum(each.numel() for each in adapter.model.parameters())
-        self._layers = Layers(adapter.model)
+        self._size = adapter.size
+        self._layers = Layers(adapter.named_parameters())
         units = [each for each, own in peers_of.items() if own.groups and widest.includes(own)]
         self.layers = layers_of(units, self._layers)
         self.gathered: Collection[Unit] = {
@@ -65,13 +65,14 @@ class ShardedTrials:
         if sender is not None and not clock.has_ended:
             after_backward(lambda: clock.note_send(sender, self._peers, self._size, parameters)())
 
-    def reduce_scatter(self, call: Reduce) -> None:
+    def reduce_scatter(self, call: Reduce) -> bool:
         if self.clock.trial.gradients == EXACT_BITS:
             call.stock()
-            return
-        with self.clock.stopped(call.group, call.buffer.device):
-            call.stock()
-        self._send_shadow(call, call.buffer)
+        else:
+            with self.clock.stopped(call.group, call.buffer.device):
+                call.stock()
+            self._send_shadow(call, call.buffer)
+        return False
 
     def all_reduce(self, call: Reduce) -> dist.Work | None:
         if self.clock.trial.gradients == EXACT_BITS:
@@ -85,13 +86,13 @@ class ShardedTrials:
         return work
 
     def all_gather(self, call: AllGather) -> dist.Work | None:
-        clock, device = self.clock, call.own.device
+        clock, device = self.clock, call.parts[0].own.device
         clock.give_up_in_capture(device)
         if clock.trial.caches and (work := self._start_cached(call)):
             return work
         if clock.trial.has_weights:
             return call.stock(call.async_op)
-        size = call.own.nbytes * (call.group.size() - 1)
+        size = sum(each.own.nbytes for each in call.parts) * (call.group.size() - 1)
         with clock.stopped(call.group, device), clock.sending("weights", size, device):
             return call.stock(False)
 
@@ -104,21 +105,22 @@ class ShardedTrials:
 
     def _send_shadow(self, call: Reduce, values: Tensor) -> None:
         compressor = (self._compressors or {}).get(self.clock.trial.gradients)
-        if compressor and compressor.takes(values):
+        if compressor and call.layout.layers and compressor.takes(values):
             compressor.reduce_shards(call.group, values, call.layout, average=True).wait()
 
     def _start_cached(self, call: AllGather) -> dist.Work | None:
         """Collective. The cache is lossless, so it serves the step itself. None if it cannot."""
-        if (group := call.group) is not call.unit.shard_group or group in self._without_cache:
+        group, first = call.group, call.parts[0]
+        if group is not first.unit.shard_group or group in self._without_cache:
             return None
         try:
             settings = settings_for(4, caches=True)
-            if not any(engine_for(group, call.own.device, settings).hosts):
+            if not any(engine_for(group, first.own.device, settings).hosts):
                 return None
             if self._weights is None:
                 policy = BitPolicy(settings, LAYER_MIN_SIZE, {}, self._layers)
                 self._weights = ShardedWeights(policy, self.layers, settings, WeightTraffic())
-            work = self._weights.gathers[call.unit].start(call.output, call.own)
+            work = self._weights.start(call.parts, call.lends)
         except (MemoryError, ValueError, dist.DistError) as error:  # on all ranks of `group`
             self._without_cache.add(group)
             self.clock.cache_problem = describe(error)
@@ -129,9 +131,8 @@ class ShardedTrials:
     def _set_up(self) -> Compressors:
         def allocate() -> None:
             """Two gathers can be under way, and a GPU's cache takes two copies of each's shard."""
-            sizes = (
-                sum(each.padded_shard.numel() for each in unit.describe()) for unit in self.layers
-            )
+            sizes = [sum(at.padded_shard.numel() for at in each.describe()) for each in self.layers]
+            sizes += [unit.flat_shard[0] for unit in self.layers if unit.flat_shard]
             torch.empty(4 * max(sizes), dtype=torch.float32, device=self._peers.device)
 
         def calls() -> Iterator[Call]:  # once the settings are known to be good

@@ -58,6 +58,7 @@ def test_lossless_updates_keep_every_bit_and_never_cost_more(layers, data):
     isas = st.sampled_from(_C.supported_isas())
     coder, receiver = (_C.ShardCoder(described, data.draw(isas)) for _ in range(2))
     cached, shard = (joined(side) for side in zip(*layers, strict=True))
+    assert coder.differing_layers(shard, cached) == [raw(old) != raw(new) for old, new in layers]
     is_same = torch.equal(cached, shard)
     message = coder.encode(shard, cached, set(range(len(layers))))
     receiver.apply(message, cached, None)
