@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from .. import _C
 from .._config import EXACT_BITS
-from .._distributed.groups import engine_for, timeout_of
-from .._distributed.rendezvous import share_problem
+from .._distributed.groups import engine_for, share_problem
 from .compressor import Compressor
 
 _SEGMENT = 8192  # values; a plan with one for each rank has all the passes of a longer one
@@ -46,11 +45,7 @@ def preload(compressor: Compressor, calls: Iterable[Call]) -> None:
             rank = dist.get_rank() if dist.is_initialized() else call.group.rank()
             problem = f"rank {rank} on {socket.gethostname()} has no kernels: {error}"
             break
-    # Each group passes on what the one before has learnt, which reaches all of a mesh.
-    for group in dict.fromkeys(call.group for call, *_ in needs):
-        place = group.rank(), group.size(), timeout_of(group)
-        problem = share_problem(group.get_group_store(), *place, problem)
-    if problem:
+    if problem := share_problem(dict.fromkeys(call.group for call, *_ in needs), problem):
         raise _C.KernelsMissing(f"cgx: {problem}")
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .. import _C, _config
 from .._native.cuda import can_use_nccl
-from .._torch_compat.groups import BackendRequest, timeout_in
+from .._torch_compat.groups import BackendRequest, timeout_in, when_backend_is_named
 from .connection import Connection, GroupInfo
 from .nccl import is_nccl_options, make_nccl
 from .patches import patch_torch
@@ -23,12 +23,8 @@ def _make(store: dist.Store, group: GroupInfo, options: object) -> _C.Backend:
         notice(group)
     connection = Connection(store, group, settings)
     gloo = connection.gloo("exact")
-    gloo.options.global_ranks_in_group = group.global_ranks
-    gloo.options.group_name = group.name
-    nccl = None
-    if can_use_nccl():
-        place = group.rank, group.size, group.global_ranks, group.name, group.timeout
-        nccl = make_nccl(connection.store, *place, options)
+    gloo.options.global_ranks_in_group, gloo.options.group_name = group.global_ranks, group.name
+    nccl = make_nccl(connection.store, group, options) if can_use_nccl() else None
     return connection.backend(gloo, nccl, functools.partial(_split, group))
 
 
@@ -59,4 +55,4 @@ def _create(given: BackendRequest, options: object) -> _C.Backend:
 def register_backend() -> None:
     """Also torch's entry point, with which 2.14 and later find "cgx" without an import."""
     dist.Backend.register_backend("cgx", _create, extended_api=True, devices=["cpu", "cuda"])
-    patch_torch()
+    when_backend_is_named("cgx", patch_torch)

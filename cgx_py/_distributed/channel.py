@@ -18,44 +18,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .groups import timeout_of
-from .rendezvous import meet, raise_together
-from .threads import threads_that_do_not_preempt
+from .connection import first_line, gloo_in, try_gloo
+from .groups import fresh_store, timeout_of
 
 _T = TypeVar("_T")
 _Tasks = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 # A thread that is still inside a call when Python shuts down would crash the process.
 _SECONDS_TO_STOP = 2
-# All ranks have just met in the store, so only an unreachable one takes longer. A rank that
-# listens for it waits five times as long.
-_TIME_TO_CONNECT = timedelta(seconds=10)
 _TAG, _UNUSED_TAG = 0, 1
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or repr(error)
 
 
 def connect_gloo(group: dist.ProcessGroup, purpose: str) -> tuple[Any, dist.Store]:
     """Collective. Returns new gloo connections, and a fresh store.
 
-    Raises DistNetworkError on all ranks unless they reach them all. Otherwise some rank would wait
-    for the group's whole timeout. A job on NCCL may well lack them: gloo goes by the host's name,
-    which Ubuntu resolves to 127.0.1.1.
+    Raises DistNetworkError on all ranks unless they reach them all.
     """
-    rank, size, problem = group.rank(), group.size(), ""
-    store, _ = meet(group.get_group_store(), rank, size, timeout_of(group), {})
-    try:
-        with threads_that_do_not_preempt():
-            own = dist.PrefixStore("gloo", store)
-            gloo: Any = dist.ProcessGroupGloo(own, rank, size, _TIME_TO_CONNECT)
+    store, rank, size = fresh_store(group), group.rank(), group.size()
+
+    def connect(timeout: timedelta) -> Any:
+        gloo: Any = gloo_in(dist.PrefixStore("gloo", store), rank, size, timeout)
         gloo.barrier().wait()
-    except RuntimeError as error:
-        problem = (
-            f"{purpose} needs gloo, which did not connect ({_first_line(error)}): set "
-            "GLOO_SOCKET_IFNAME on all hosts to the interface that joins them"
-        )
-    raise_together(store, "connected", rank, size, problem, dist.DistNetworkError)
+        return gloo
+
+    gloo, problem = try_gloo(store, rank, size, connect)
+    if problem:
+        raise dist.DistNetworkError(f"cgx: {purpose} {problem}")
     return gloo, store
 
 
@@ -117,7 +104,7 @@ class _Connections:
         except RuntimeError as error:
             raise dist.DistBackendError(
                 f"cgx: {self._title} got no answer from rank {self._global_ranks[peer]}, which has "
-                f"died, left or not made the same call: see its log ({_first_line(error)})"
+                f"died, left or not made the same call: see its log ({first_line(error)})"
             ) from error
 
 

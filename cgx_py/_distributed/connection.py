@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -15,13 +15,14 @@ from .._native.cuda import can_use_nccl, load_kernels
 from .._torch_compat.groups import Backend, gloo_on
 from . import mpi
 from .ending import end_engines_with
-from .hosts import host_identity, number_hosts, share_memory, try_to_share_memory
-from .nccl import has_nvlink
+from .hosts import has_nvlink, host_identity, share_memory
 from .rendezvous import all_ranks_say, first_problem, meet
 from .threads import coding_threads, threads_that_do_not_preempt
 
-# All ranks have just met in the store, so only an unreachable one takes longer.
-_TIME_TO_TRY_GLOO = timedelta(seconds=20)
+_T = TypeVar("_T")
+# All ranks have just met in the store, so only an unreachable one takes longer. A rank that
+# listens for it waits five times as long.
+_TIME_TO_CONNECT = timedelta(seconds=10)
 _BYTES_FOR_CHECKS = 16  # per rank
 # The two levels, by the settings that name their transports.
 _INNER, _CROSS = "inner_communicator_type", "cross_communicator_type"
@@ -46,10 +47,34 @@ class GroupInfo:
     timeout: timedelta
     title: str = ""  # for messages, if not the usual one
 
-    def describe(self) -> str:
-        return self.title or (
-            f'the group "{self.name}"' if self.global_ranks else "the default group"
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or repr(error)
+
+
+def try_gloo(
+    store: dist.Store, rank: int, size: int, connect: Callable[[timedelta], _T]
+) -> tuple[_T | None, str]:
+    """Collective, on a fresh store. Returns what `connect` does, or on all ranks why one failed.
+
+    Some rank would otherwise wait for the group's whole timeout. A job on NCCL may well lack the
+    connections: gloo goes by the host's name, which Ubuntu resolves to 127.0.1.1.
+    """
+    try:
+        result, problem = connect(_TIME_TO_CONNECT), ""
+    except RuntimeError as error:
+        problem = (
+            f"needs gloo, which did not connect on rank {rank} ({first_line(error)}): set "
+            "GLOO_SOCKET_IFNAME on all hosts to the interface that joins them"
         )
+    problem = first_problem(store, "connected", rank, size, problem)
+    return None if problem else result, problem
+
+
+def gloo_in(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """Connects to every rank."""
+    with threads_that_do_not_preempt():
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def _lazy_device() -> object:
@@ -78,27 +103,22 @@ class Connection:
         facts |= {DECLARATIONS[name].variable: settings.spelling(name) for name in _MUST_AGREE}
         identity = settings.host_id or host_identity()
         self.store, said = meet(store, group.rank, group.size, group.timeout, facts, identity)
-        self._hosts = number_hosts(said)
+        numbers = {host: number for number, host in enumerate(dict.fromkeys(said))}
+        self._hosts = [numbers[host] for host in said]
         self._neighbours = [rank for rank, theirs in enumerate(said) if theirs == identity]
         # The transport that is asked for, at each level that this group has.
-        levels = {_INNER: len(set(said)) < group.size, _CROSS: len(set(said)) > 1}
+        levels = {_INNER: len(numbers) < group.size, _CROSS: len(numbers) > 1}
         self._asked: dict[str, Transport | None] = {
             level: getattr(settings, level) for level in levels if levels[level]
         }
         self._through_host: _C.Engine | None = None
-        self._monitor = None
-        if group.size > 1 and settings.check_collectives:
-            self._monitor = (
-                self._open_monitor(group.timeout, self._memory_for_checks())
-                if needs_gloo
-                else self._try_monitor()
-            )
+        is_checked = group.size > 1 and settings.check_collectives
+        self._monitor = self._open_monitor(needs_gloo) if is_checked else None
 
     def gloo(self, purpose: str) -> dist.ProcessGroupGloo:
-        """Connects to every rank of the group. Each purpose has connections of its own."""
-        group, store = self._group, dist.PrefixStore(purpose, self.store)
-        with threads_that_do_not_preempt():
-            return dist.ProcessGroupGloo(store, group.rank, group.size, group.timeout)
+        """Each purpose has connections of its own."""
+        group = self._group
+        return gloo_in(dist.PrefixStore(purpose, self.store), group.rank, group.size, group.timeout)
 
     def engine_through_host(self, shared: Backend | None = None) -> _C.Engine:
         """For CPU tensors, and for a device's where NCCL does not carry them.
@@ -182,38 +202,38 @@ class Connection:
         assert inner and cross
 
         may_use_shm, neighbours = self._asked.get(_INNER) is Transport.SHM, self._neighbours
-        shared = None
+        shared, problem = None, ""
         if may_use_shm and len(neighbours) > 1:
             cap = (settings.fusion_buffer_size_mb or _C.host_scratch_mb) << 20
-            shared = share_memory(self.store, rank, neighbours, cap)
+            shared, problem = share_memory(self.store, rank, neighbours, cap)
+        if problem:
+            warnings.warn(
+                f"cgx: the ranks of this host cannot share memory ({problem}), so CPU tensors go "
+                "over gloo, which is slower: give them one writable /dev/shm and one user, or set "
+                "CGX_INNER_COMMUNICATOR_TYPE=GLOO",
+                stacklevel=1,
+            )
         return _C.HostLinks(inner, cross, may_use_shm, shared, len(neighbours) == size)
 
-    def _memory_for_checks(self) -> _C.SharedMemory | None:
-        if self._asked != {_INNER: Transport.SHM}:
-            return None
-        store = dist.PrefixStore("checks", self.store)
-        return try_to_share_memory(store, self._group.rank, self._neighbours, _BYTES_FOR_CHECKS)[0]
-
-    def _open_monitor(
-        self, time_to_connect: timedelta, memory: _C.SharedMemory | None = None
-    ) -> _C.Monitor:
-        group, store = self._group, dist.PrefixStore("control", self.store)
-        with threads_that_do_not_preempt():
-            gloo = gloo_on(_lazy_device(), store, group.rank, group.size, time_to_connect)
+    def _open_monitor(self, needs_gloo: bool) -> _C.Monitor | None:
+        group, store, memory = self._group, dist.PrefixStore("control", self.store), None
+        title = f'the group "{group.name}"' if group.global_ranks else "the default group"
         ranks = group.global_ranks or range(group.size)
-        return _C.Monitor(gloo, memory, group.describe(), ranks, group.timeout)
+        if needs_gloo and self._asked == {_INNER: Transport.SHM}:
+            memory, _ = share_memory(store, group.rank, self._neighbours, _BYTES_FOR_CHECKS)
 
-    def _try_monitor(self) -> _C.Monitor | None:
-        rank, size = self._group.rank, self._group.size
-        try:
-            monitor, problem = self._open_monitor(_TIME_TO_TRY_GLOO), ""
-        except RuntimeError as error:
-            monitor, problem = None, f"rank {rank}: {error}"
-        if not (problem := first_problem(self.store, "control", rank, size, problem)):
-            return monitor
-        warnings.warn(
-            f"cgx cannot compare this group's compressed calls, because gloo did not connect "
-            f"({problem}): set GLOO_SOCKET_IFNAME, or CGX_CHECK_COLLECTIVES=0",
-            stacklevel=1,
-        )
-        return None
+        def connect(timeout: timedelta) -> _C.Monitor:
+            with threads_that_do_not_preempt():
+                gloo = gloo_on(_lazy_device(), store, group.rank, group.size, timeout)
+            return _C.Monitor(gloo, memory, group.title or title, ranks, group.timeout)
+
+        if needs_gloo:
+            return connect(group.timeout)
+        monitor, problem = try_gloo(store, group.rank, group.size, connect)
+        if problem:
+            warnings.warn(
+                f"cgx cannot compare this group's compressed calls, since that {problem}, or set "
+                "CGX_CHECK_COLLECTIVES=0",
+                stacklevel=1,
+            )
+        return monitor

@@ -11,8 +11,7 @@ from .. import _C
 from .._config import logger, read_one
 from .._native.cuda import can_use_nccl
 from .._torch_compat.groups import default_store_replaced, is_destroyed
-from .groups import check_calls_of, context_of, resolve_group, timeout_of
-from .rendezvous import meet
+from .groups import check_calls_of, context_of, fresh_store, resolve_group, timeout_of
 
 
 @contextlib.contextmanager
@@ -49,10 +48,8 @@ def side_group_serves(device: torch.device) -> bool:
 def new_stock_group(backend: str) -> dist.ProcessGroup:
     """Collective. Unlike `new_group`, it never reads the addresses of a job that came before."""
     world = resolve_group(None)
-    store, timeout = dist.PrefixStore("new group", world.get_group_store()), timeout_of(world)
-    facts = {"the new group's backend": backend}
-    with default_store_replaced(meet(store, world.rank(), world.size(), timeout, facts)[0]):
-        group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=timeout)
+    with default_store_replaced(fresh_store(world, backend=backend)):
+        group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=timeout_of(world))
     return group
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 import weakref
+from collections.abc import Iterable
 from datetime import timedelta
 
 import torch
@@ -19,6 +20,7 @@ from .._torch_compat.groups import (
     timeout_in,
 )
 from .connection import Connection, GroupInfo
+from .rendezvous import first_problem, meet
 
 # Up to here, a stock gloo group gets connections beside its own, whose threads CGX can schedule.
 _MOST_RANKS_TO_CONNECT_TWICE = 8
@@ -76,6 +78,21 @@ def cgx_backend(group: dist.ProcessGroup) -> _C.Backend | None:
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     timeouts = (timeout_in(getattr(each, "options", None)) for each in backends_of(group).values())
     return next(filter(None, timeouts), dist.default_pg_timeout)
+
+
+def fresh_store(group: dist.ProcessGroup, **facts: str) -> dist.Store:
+    """Collective. As `meet`."""
+    return meet(group.get_group_store(), group.rank(), group.size(), timeout_of(group), facts)[0]
+
+
+def share_problem(groups: Iterable[dist.ProcessGroup], problem: str) -> str:
+    """Collective. Returns the first rank's `problem` that is not empty.
+
+    Each group passes on what the one before has learnt, which reaches all of a mesh.
+    """
+    for group in groups:
+        problem = first_problem(fresh_store(group), "problem", group.rank(), group.size(), problem)
+    return problem
 
 
 def check_calls_of(group: dist.ProcessGroup, title: str) -> None:

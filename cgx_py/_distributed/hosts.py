@@ -1,20 +1,25 @@
-"""Finds out which ranks share a host, and gives those a segment of shared memory."""
+"""Finds out which ranks share a host and how its GPUs are joined, and shares memory there."""
 
 import contextlib
+import ctypes
+import functools
+import itertools
 import json
 import os
 import socket
-import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from .. import _C
 from .rendezvous import first_problem
 
-_FOLDER = "/dev/shm"
+_T = TypeVar("_T")
 # Address space only. Memory is taken as plans need it.
 _MOST_BYTES_PER_RANK = 1 << 30
+_NVML_NVLINK, _NVML_OK = 2, 0
 
 
 def host_identity() -> str:
@@ -27,48 +32,49 @@ def host_identity() -> str:
     return " ".join(parts)
 
 
-def number_hosts(identities: list[str]) -> list[int]:
-    numbers = {identity: number for number, identity in enumerate(dict.fromkeys(identities))}
-    return [numbers[identity] for identity in identities]
-
-
-def offer_of(descriptor: int) -> str:
-    """What another process of this host needs to open a file that has no name."""
-    status = os.fstat(descriptor)
-    path = f"/proc/{os.getpid()}/fd/{descriptor}"
-    return json.dumps([path, host_identity(), status.st_dev, status.st_ino])
-
-
-def open_offered(offer: str) -> int:
-    path, *identity = json.loads(offer)
+def _identity_of(path: str) -> list[object]:
     status = os.stat(path)
-    if identity != [host_identity(), status.st_dev, status.st_ino]:
+    return [host_identity(), status.st_dev, status.st_ino]
+
+
+def share_file(
+    store: dist.Store, create: Callable[[], int] | None, attach: Callable[[int], _T]
+) -> _T | None:
+    """Collective over a host's ranks, on a store of their own. One has `create`, which opens a file
+    without a name, and each passes its descriptor to `attach`. If that one raises, others get None.
+    """
+    if create:
+        offer = ""
+        try:
+            result = attach(descriptor := create())
+            path = f"/proc/{os.getpid()}/fd/{descriptor}"
+            offer = json.dumps([path, *_identity_of(path)])
+            return result
+        finally:
+            store.set("offer", offer)
+    if not (offer := store.get("offer").decode()):
+        return None
+    path, *identity = json.loads(offer)
+    if identity != _identity_of(path):
         raise OSError("they are on different machines or in different containers")
-    return os.open(path, os.O_RDWR)
+    return attach(os.open(path, os.O_RDWR))
 
 
-def _create() -> tuple[int, str]:
-    """The file never has a name, so it ends with its last user, however that ends."""
-    descriptor = os.open(_FOLDER, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600)
-    return descriptor, offer_of(descriptor)
-
-
-def try_to_share_memory(
+def share_memory(
     store: dist.Store, rank: int, neighbours: list[int], scratch_cap: int
 ) -> tuple[_C.SharedMemory | None, str]:
     """Collective over `neighbours`. If any of them cannot attach, all get None and the reason."""
     store, place = dist.PrefixStore(f"host of {neighbours[0]}", store), neighbours.index(rank)
     capacity = len(neighbours) * min(scratch_cap, _MOST_BYTES_PER_RANK)
-    memory, offer, problem = None, "", ""
+    # The file never has a name, so it ends with its last user, however that ends.
+    create = functools.partial(os.open, "/dev/shm", os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600)
+    memory, problem = None, ""
     try:
-        if place == 0:
-            try:
-                descriptor, made = _create()
-                memory, offer = _C.SharedMemory(descriptor, neighbours, 0, capacity), made
-            finally:
-                store.set("offer", offer)
-        elif offer := store.get("offer").decode():
-            memory = _C.SharedMemory(open_offered(offer), neighbours, place, capacity)
+        memory = share_file(
+            store,
+            None if place else create,
+            lambda descriptor: _C.SharedMemory(descriptor, neighbours, place, capacity),
+        )
     except dist.DistError:
         raise
     except (OSError, RuntimeError) as error:
@@ -77,17 +83,33 @@ def try_to_share_memory(
     return None if problem else memory, problem
 
 
-def share_memory(
-    store: dist.Store, rank: int, neighbours: list[int], scratch_cap: int
-) -> _C.SharedMemory | None:
-    """The same, with a warning in place of the reason."""
-    memory, problem = try_to_share_memory(store, rank, neighbours, scratch_cap)
-    if not problem:
-        return memory
-    warnings.warn(
-        f"cgx: the ranks of this host cannot share memory ({problem}), so "
-        f"CPU tensors go over gloo, which is slower: give them one writable {_FOLDER} and one "
-        "user, or set CGX_INNER_COMMUNICATOR_TYPE=GLOO",
-        stacklevel=1,
-    )
-    return None
+def has_nvlink() -> bool:
+    """Whether NCCL can use NVLink between any two of this machine's GPUs.
+
+    Timing the link would tell more, but then the same job could round differently from run to run.
+    """
+    return os.environ.get("NCCL_P2P_DISABLE", "").strip() in ("", "0") and _nvlink_joins_all()
+
+
+@functools.cache
+def _nvlink_joins_all() -> bool:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    if nvml.nvmlInit_v2() != _NVML_OK:
+        return False
+
+    def are_joined(one: ctypes.c_void_p, other: ctypes.c_void_p) -> bool:
+        status = ctypes.c_int()
+        error = nvml.nvmlDeviceGetP2PStatus(one, other, _NVML_NVLINK, ctypes.byref(status))
+        return bool(error == status.value == _NVML_OK)
+
+    count = ctypes.c_uint()
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    gpus = [ctypes.c_void_p() for _ in range(count.value)]
+    for index, gpu in enumerate(gpus):
+        nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(gpu))
+    joined = len(gpus) > 1 and all(itertools.starmap(are_joined, itertools.combinations(gpus, 2)))
+    nvml.nvmlShutdown()
+    return joined

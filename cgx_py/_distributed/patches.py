@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .. import _C
 from .._native.cuda import can_use_nccl
-from .._torch_compat.groups import backends_of, patch_c10d, when_backend_is_named
+from .._torch_compat.groups import backends_of, patch_c10d
 
 
 def _split_source(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -44,10 +44,6 @@ def _set_timeout(
 
 
 @functools.cache
-def _patch() -> None:
-    patch_c10d(_split_source, _default_timeout, _set_timeout)
-
-
 def patch_torch() -> None:
     """Not before the program asks for a "cgx" group."""
-    when_backend_is_named("cgx", _patch)
+    patch_c10d(_split_source, _default_timeout, _set_timeout)

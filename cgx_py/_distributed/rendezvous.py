@@ -10,22 +10,21 @@ import contextlib
 import json
 import time
 import uuid
+import zlib
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 _EVERY_RANK_MUST = "Every rank must make the group, and make its first compressed call."
 # Of this module and the monitor. Versions that differ in it agree only on how facts are said.
-_PROTOCOL = "2"
+_PROTOCOL = "3"
 _BETWEEN_SEARCHES = 1.0  # seconds
 
 
-def _ranks_without(store: dist.Store, key: str, size: int) -> list[int]:
-    return [rank for rank in range(1, size) if not store.check([f"{key}/{rank}"])]
-
-
-def _did_not_join(missing: list[int], timeout: timedelta) -> Exception:
+def _did_not_join(store: dist.Store, size: int, timeout: timedelta) -> Exception:
+    missing = [rank for rank in range(1, size) if not store.check([f"joined/{rank}"])] or [0]
     error: Exception = dist.DistStoreError(
         f"cgx: ranks {missing} of this group did not join within {timeout}. {_EVERY_RANK_MUST}"
     )
@@ -40,10 +39,8 @@ def _answer_peers(store: dist.Store, size: int, timeout: timedelta) -> str:
     start = searched = time.monotonic()
     while joined and not store.check(joined):
         now = time.monotonic()
-        if now - start > timeout.total_seconds() and (
-            missing := _ranks_without(store, f"{prefix}/joined", size)
-        ):
-            raise _did_not_join(missing, timeout)
+        if now - start > timeout.total_seconds():
+            raise _did_not_join(dist.PrefixStore(prefix, store), size, timeout)
         present = questions if store.check(questions) else []
         # Answering those who have come tells them, and later this rank, who has not.
         if not present and now - searched > min(_BETWEEN_SEARCHES, timeout.total_seconds() / 4):
@@ -70,42 +67,40 @@ def _ask_rank_0(store: dist.Store, rank: int, timeout: timedelta) -> str:
     return store.get(f"answer/{question}").decode()
 
 
-def _collect(store: dist.Store, topic: str, size: int, own: str) -> list[str]:
-    keys = [f"said/{topic}/{peer}" for peer in range(1, size)]
-    return [own, *(value.decode() for value in (store.multi_get(keys) if keys else ()))]
+def _collect(store: dist.Store, topic: str, size: int) -> list[str]:
+    return [each.decode() for each in store.multi_get([f"said/{topic}/{i}" for i in range(size)])]
 
 
-def _pack(texts: list[str]) -> tuple[list[str], list[int]]:
-    """Each text once, and each rank's choice among them."""
-    places = {each: place for place, each in enumerate(dict.fromkeys(texts))}
-    return list(places), [places[each] for each in texts]
+def _publish(store: Any, key: str, value: object) -> None:
+    """Every rank fetches it, and the ranks mostly say the same."""
+    store.set(key, zlib.compress(json.dumps(value).encode()))
 
 
-def _unpack(distinct: list[str], choices: list[int]) -> list[str]:
-    return [distinct[choice] for choice in choices]
+def _published(store: dist.Store, key: str) -> Any:
+    return json.loads(zlib.decompress(store.get(key)))
 
 
 def all_ranks_say(store: dist.Store, topic: str, rank: int, size: int, text: str) -> list[str]:
     """Collective, on a fresh store. Returns each rank's text."""
-    if rank > 0:
-        store.set(f"said/{topic}/{rank}", text)
-        return _unpack(*json.loads(store.get(f"all said/{topic}")))
-    texts = _collect(store, topic, size, text)
-    store.set(f"all said/{topic}", json.dumps(_pack(texts)))
-    return texts
+    store.set(f"said/{topic}/{rank}", text)
+    if rank == 0:
+        _publish(store, f"all said/{topic}", _collect(store, topic, size))
+    return list(_published(store, f"all said/{topic}"))
+
+
+def _linger(store: dist.Store, topic: str, rank: int, size: int) -> None:
+    """Rank 0 may hold the store, and must not raise and exit before the others have read it."""
+    with contextlib.suppress(RuntimeError):
+        store.set(f"said/{topic}/{rank}", "")
+        if rank == 0:
+            _collect(store, topic, size)
 
 
 def first_problem(store: dist.Store, topic: str, rank: int, size: int, problem: str) -> str:
     """Collective, on a fresh store. Returns the lowest rank's `problem` that is not empty."""
-    return next(filter(None, all_ranks_say(store, topic, rank, size, problem)), "")
-
-
-def _linger(store: dist.Store, rank: int, size: int) -> None:
-    """Rank 0 may hold the store, and must not raise and exit before the others have read it."""
-    with contextlib.suppress(RuntimeError):
-        store.set(f"said/refused/{rank}", "")
-        if rank == 0:
-            _collect(store, "refused", size, "")
+    if problem := next(filter(None, all_ranks_say(store, topic, rank, size, problem)), ""):
+        _linger(store, f"{topic} failed", rank, size)
+    return problem
 
 
 def raise_together(
@@ -113,45 +108,17 @@ def raise_together(
 ) -> None:
     """Collective, on a fresh store. Raises on all ranks if any has a problem."""
     if text := first_problem(store, topic, rank, size, problem and f"on rank {rank}, {problem}"):
-        _linger(store, rank, size)
         raise kind(f"cgx: {text}")
 
 
 def _first_difference(facts: Mapping[int, str]) -> str:
     """`facts` has some ranks' JSON, with rank 0's."""
-    first = json.loads(facts[0])
-    for rank, text in facts.items():
-        theirs = first if text == facts[0] else json.loads(text)
-        for name in {**first, **theirs}:
-            if theirs.get(name) != first.get(name):
-                return (
-                    f"{name} is {first.get(name)} on rank 0, and {theirs.get(name)} on rank {rank}"
-                )
+    rank = next((rank for rank, text in facts.items() if text != facts[0]), 0)
+    first, theirs = json.loads(facts[0]), json.loads(facts[rank])
+    for name in first | theirs:
+        if theirs.get(name) != first.get(name):
+            return f"{name} is {first.get(name)} on rank 0, and {theirs.get(name)} on rank {rank}"
     return ""
-
-
-def _lead(store: dist.Store, size: int, facts: str, host: str) -> tuple[str, list[str]]:
-    difference = _first_difference(dict(enumerate(_collect(store, "facts", size, facts))))
-    hosts = [] if difference else _collect(store, "host", size, host)
-    outcome = json.dumps([difference, _pack(hosts)])
-    store.multi_set(["outcome", "said/facts/0"], [outcome, facts])  # type: ignore[attr-defined]
-    return difference, hosts
-
-
-def _follow(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, facts: str, host: str
-) -> tuple[str, list[str]]:
-    keys = [f"{each}/{rank}" for each in ("said/facts", "said/host", "joined")]
-    store.multi_set(keys, [facts, host, ""])  # type: ignore[attr-defined]
-    try:
-        store.wait(["said/facts/0"], timeout)  # which it says once all have joined
-    except RuntimeError as error:
-        raise _did_not_join(_ranks_without(store, "joined", size) or [0], timeout) from error
-    # A rank 0 of another version gives no outcome.
-    if difference := _first_difference({0: store.get("said/facts/0").decode(), rank: facts}):
-        return difference, []
-    difference, hosts = json.loads(store.get("outcome"))
-    return difference, _unpack(*hosts)
 
 
 def meet(
@@ -168,24 +135,25 @@ def meet(
     Raises ValueError on all ranks unless they give the same `facts`.
     """
     store, own = dist.PrefixStore("cgx", store), json.dumps({"the protocol": _PROTOCOL, **facts})
+    prefix = _ask_rank_0(store, rank, timeout) if rank else _answer_peers(store, size, timeout)
+    store = dist.PrefixStore(prefix, store)
+    keys = [f"{each}/{rank}" for each in ("said/facts", "said/host", "joined")]
+    store.multi_set(keys, [own, host, ""])  # type: ignore[attr-defined]
     if rank == 0:
-        store = dist.PrefixStore(_answer_peers(store, size, timeout), store)
-        difference, hosts = _lead(store, size, own, host)
-    else:
-        store = dist.PrefixStore(_ask_rank_0(store, rank, timeout), store)
-        difference, hosts = _follow(store, rank, size, timeout, own, host)
+        difference = _first_difference(dict(enumerate(_collect(store, "facts", size))))
+        hosts = [] if difference else _collect(store, "host", size)
+        _publish(store, "outcome", [difference, hosts])
+    try:
+        store.wait(["said/facts/0"], timeout)  # which it says once all have joined
+    except RuntimeError as error:
+        raise _did_not_join(store, size, timeout) from error
+    # The outcome from a rank 0 of another version may not be readable.
+    if not (difference := _first_difference({0: store.get("said/facts/0").decode(), rank: own})):
+        difference, hosts = _published(store, "outcome")
     if difference:
-        _linger(store, rank, size)
+        _linger(store, "refused", rank, size)
         raise ValueError(
             f"cgx: {difference} of this group: use the same version of cgx_py and the same "
             "variables on all ranks"
         )
     return store, hosts
-
-
-def share_problem(store: dist.Store, rank: int, size: int, timeout: timedelta, problem: str) -> str:
-    """Collective, on any store. Returns the lowest rank's `problem`, for the caller to raise."""
-    store, said = meet(store, rank, size, timeout, {}, problem)
-    if problem := next(filter(None, said), ""):
-        _linger(store, rank, size)
-    return problem

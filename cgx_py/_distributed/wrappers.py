@@ -4,10 +4,9 @@ DDP tells a hook nothing about its wrapper, but CGX needs the wrapper's group, i
 names of its parameters. Until `watch` is called, DDP is as torch made it.
 """
 
-import dataclasses
+import collections
 import functools
 import gc
-import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,19 +22,11 @@ before_new: list[Callable[[torch.nn.Module, torch.distributed.ProcessGroup], Non
 on_new: list[Callable[[DistributedDataParallel, Origin], None]] = []
 # Called with each state and hook, until one returns that it has registered them.
 on_hook: list[Callable[[DistributedDataParallel, object, Hook], bool]] = []
-
-
-@dataclasses.dataclass
-class _Wrapper:
-    names: dict[int, str]  # of its parameters, by their ids
-    # The same order on all ranks. Those from before `watch` come first, by when they got a hook.
-    is_new: bool
-    turn: int
-
-
-_wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, _Wrapper]
-_wrappers = weakref.WeakKeyDictionary()
-_turns = itertools.count(1)
+# The names of each wrapper's parameters, by their ids. The wrappers have the same order on all
+# ranks: those from before `watch` by when they got a hook, and then the others as they were made.
+_Names = weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]]
+_early, _late = _Names(), _Names()
+_wrappers = collections.ChainMap(_late, _early)
 
 
 @functools.cache
@@ -49,7 +40,7 @@ def watch() -> None:
 
 def remember(ddp: DistributedDataParallel, is_new: bool = False) -> None:
     names = {id(each): plain_name(name) for name, each in ddp.module.named_parameters()}
-    _wrappers.setdefault(ddp, _Wrapper(names, is_new, next(_turns) * is_new)).names = names
+    (_late if is_new or ddp in _late else _early)[ddp] = names
 
 
 def _check_new(model: torch.nn.Module, group: torch.distributed.ProcessGroup) -> None:
@@ -64,34 +55,30 @@ def _note_new(ddp: DistributedDataParallel, origin: Origin) -> None:
 
 
 def _note_hook(ddp: DistributedDataParallel, state: object, hook: Hook) -> bool:
-    if ddp in _wrappers and not _wrappers[ddp].is_new:
-        _wrappers[ddp].turn = next(_turns)
+    if ddp in _early:
+        _early[ddp] = _early.pop(ddp)
     return any(take(ddp, state, hook) for take in on_hook)
-
-
-def _oldest_first() -> list[tuple[DistributedDataParallel, _Wrapper]]:
-    return sorted(_wrappers.items(), key=lambda item: (item[1].is_new, item[1].turn))
 
 
 def wrapper_around(model: torch.nn.Module) -> DistributedDataParallel | None:
     """The latest."""
-    return next((ddp for ddp, _ in reversed(_oldest_first()) if ddp.module is model), None)
+    return next((ddp for ddp in reversed(list(_wrappers)) if ddp.module is model), None)
 
 
 def wrappers_using(state: object) -> list[DistributedDataParallel]:
-    return [ddp for ddp, _ in _oldest_first() if _uses(ddp, state)]
+    return [ddp for ddp in _wrappers if _uses(ddp, state)]
 
 
 def wrapper_of(parameter: torch.Tensor, state: object) -> DistributedDataParallel | None:
-    found = [ddp for ddp, each in _oldest_first() if id(parameter) in each.names]
+    found = [ddp for ddp, names in _wrappers.items() if id(parameter) in names]
     return max(reversed(found), key=lambda ddp: _uses(ddp, state), default=None)
 
 
 def states_of(parameters: Sequence[torch.Tensor]) -> Iterator[tuple[object, list[torch.Tensor]]]:
     """The state of each hook, with those of them that it reduces."""
-    for ddp, wrapper in _oldest_first():
+    for ddp, names in _wrappers.items():
         for state in hook_states(ddp):
-            yield state, [each for each in parameters if id(each) in wrapper.names]
+            yield state, [each for each in parameters if id(each) in names]
 
 
 def name_in(
@@ -102,7 +89,7 @@ def name_in(
         return None
     models = list(dict.fromkeys(each.module for each in [*wrappers_using(state), ddp]))
     index = models.index(ddp.module)
-    return (f"{index}/" if index else "") + _wrappers[ddp].names[id(parameter)]
+    return (f"{index}/" if index else "") + _wrappers[ddp][id(parameter)]
 
 
 def _uses(ddp: DistributedDataParallel, state: object) -> bool:

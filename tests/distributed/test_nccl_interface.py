@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from cgx_py._distributed import nccl
+from cgx_py._distributed.connection import GroupInfo
 from cgx_py._native import kernel_cache
 from cgx_py._native.nvrtc import find_nvrtc
 
@@ -30,12 +31,12 @@ def test_nccl_gets_the_options_that_it_declares_and_the_users_stay_unchanged(mon
     monkeypatch.setattr(nccl, "can_use_nccl", lambda: True)
     given = real.Options(is_high_priority_stream=True)
     timeout = timedelta(seconds=7)
-    nccl.make_nccl(dist.HashStore(), 0, 2, [3, 5], "name", timeout, given)
+    nccl.make_nccl(dist.HashStore(), GroupInfo("name", 0, 2, [3, 5], timeout), given)
     [options] = calls
     assert (options.group_name, options.global_ranks_in_group) == ("name", [3, 5])
     assert options._timeout == timeout != given._timeout
     assert copy.deepcopy(options).is_high_priority_stream
-    nccl.make_nccl(dist.HashStore(), 0, 2, [], "name", timeout, None)
+    nccl.make_nccl(dist.HashStore(), GroupInfo("name", 0, 2, [], timeout), None)
     assert calls[1].is_high_priority_stream
 
 

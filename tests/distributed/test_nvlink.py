@@ -21,10 +21,10 @@ int nvmlDeviceGetP2PStatus(char* one, char* other, int capability, int* status) 
 """
 ASK = """
 import os
-from cgx_py._distributed import nccl
+from cgx_py._distributed import hosts
 for os.environ["ISLANDS"] in ("aaaa", "aabb", "a", "!!"):
-    nccl._nvlink_joins_all.cache_clear()
-    print(nccl.has_nvlink())
+    hosts._nvlink_joins_all.cache_clear()
+    print(hosts.has_nvlink())
 """
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
 from cgx_py._config import RUN_VARIABLE
-from cgx_py._distributed import channel
+from cgx_py._distributed import connection
 from cgx_py._run.attach import attach
 from cgx_py._run.measure import clock, ddp, shadows
 from tests.support.models import Net, shard
@@ -177,7 +177,7 @@ def without_gloo_on_rank_1():
     variables = {"GLOO_SOCKET_IFNAME": "missing"} if dist.get_rank() == 1 else {}
     with (
         mock.patch.dict(os.environ, variables),
-        mock.patch.object(channel, "_TIME_TO_CONNECT", timedelta(seconds=0.5)),
+        mock.patch.object(connection, "_TIME_TO_CONNECT", timedelta(seconds=0.5)),
     ):
         yield
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._distributed.channel import Channel
-from ..._distributed.hosts import offer_of, open_offered
+from ..._distributed.hosts import share_file
 from ..._distributed.rendezvous import raise_together
 
 # The rest is left to the job, which has not made its first step yet.
@@ -102,20 +102,16 @@ class HostMemory:
     def _share(self, size: int) -> Tensor:
         channel, problem = self._channel, ""
         store, first = dist.PrefixStore("memory", channel.new_store()), channel.neighbours[0]
+        create = (lambda: _create(size)) if channel.rank == first else None
         with contextlib.ExitStack() as opened:
+
+            def attach(descriptor: int) -> mmap.mmap:
+                opened.callback(os.close, descriptor)
+                return mmap.mmap(descriptor, size)
+
             try:
-                offer = ""
-                if channel.rank == first:
-                    try:
-                        opened.callback(os.close, descriptor := _create(size))
-                        offer = offer_of(descriptor)
-                    finally:
-                        store.set(str(first), offer)
-                elif offer := store.get(str(first)).decode():
-                    opened.callback(os.close, descriptor := open_offered(offer))
-                if offer:
-                    memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
-                    pin(memory, self._device)
+                if mapped := share_file(dist.PrefixStore(str(first), store), create, attach):
+                    pin(memory := torch.frombuffer(mapped, dtype=torch.uint8), self._device)
             except OSError as error:
                 problem = (
                     f"weight_cache needs {in_megabytes(size)} of memory that a host's ranks share, "

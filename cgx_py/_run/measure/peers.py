@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 import torch.distributed as dist
 
-from ..._distributed.groups import timeout_of
-from ..._distributed.rendezvous import meet
+from ..._distributed.groups import share_problem
 
 Key = tuple[tuple[int, ...], ...]
 
@@ -65,9 +64,7 @@ class Peers:
         """Collective. Returns the first rank's `problem` that is not empty."""
         for group in self.groups:
             try:
-                store = dist.PrefixStore("measure", group.get_group_store())
-                said = meet(store, group.rank(), group.size(), timeout_of(group), {}, problem)[1]
-                problem = next(filter(None, said), "")
+                problem = share_problem([group], problem)
             except RuntimeError as error:  # the store has ended with the rank that held it
                 problem = problem or describe(error)
         return problem

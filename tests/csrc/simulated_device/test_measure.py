@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from cgx_py._config import RUN_VARIABLE
-from cgx_py._distributed import channel, connection
+from cgx_py._distributed import connection
 from cgx_py._run.attach import attach
 from tests.support.native.simulation import STOCK_NCCL, upload
 from tests.support.native.training import backward, break_compiler, capture, ddp, sharded
@@ -39,7 +39,7 @@ def measuring(fake, rank, world, make, without_compiler, has_gloo, path):
     model = make()
     if not has_gloo:
         os.environ["GLOO_SOCKET_IFNAME"] = "missing"
-        channel._TIME_TO_CONNECT = connection._TIME_TO_TRY_GLOO = timedelta(seconds=1)
+        connection._TIME_TO_CONNECT = timedelta(seconds=1)
     assert gradients(model, 19) == stock
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import cgx_py
 from cgx_py._distributed import backend as cgx_backend
-from cgx_py._distributed import connection, exact, nccl, patches
+from cgx_py._distributed import connection, exact, hosts, nccl, patches
 from tests.support.ranks import raw, run_ranks
 
 STOCK_NCCL = "cpu:gloo,fake:fakenccl"
@@ -71,7 +71,7 @@ def install_device(folder):
         module.can_use_nccl = lambda: True
     fake.launcher = fake.Launcher()
     connection.load_kernels = lambda device, kernels: fake.launcher.load(kernels)
-    nccl._nvlink_joins_all = lambda: False
+    hosts._nvlink_joins_all = lambda: False
     dist.Backend.register_backend("cgx", cgx_backend._create, True, ["cpu", "fake"])
     dist.Backend.register_backend(
         "fakenccl", lambda *group: make_nccl(*group[:3], fake.Nccl.Options()), devices=["fake"]
