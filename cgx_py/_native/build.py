@@ -93,14 +93,7 @@ def core_name(root: Path) -> str:
 
 
 def module_name(root: Path, torch: Torch) -> str:
-    facts = (
-        torch.version,
-        torch.commit,
-        torch.cuda,
-        torch.config,
-        torch.cxx11_abi,
-        torch.python_abi,
-    )
+    *facts, _, _ = dataclasses.astuple(torch)  # its two folders may move
     return f"_C-torch{torch.version}-{_digest(root, *facts)}.so"
 
 
@@ -118,9 +111,14 @@ def find_tool(name: str) -> str:
     return found
 
 
-def _cmake(root: Path, folder: Path, options: dict[str, str]) -> None:
+def compile_native(root: Path, folder: Path, torch: Torch | None, core: Path | None = None) -> None:
+    """Leaves libcgx_core.a in `folder`, unless `core` supplies it, and _C.so if given a torch."""
     cmake = find_tool("cmake")
-    options = {**options, "CMAKE_MAKE_PROGRAM": find_tool("ninja")}
+    options = {"CGX_PREBUILT_CORE": str(core or ""), "CMAKE_MAKE_PROGRAM": find_tool("ninja")}
+    if torch:
+        options["CGX_TORCH_DIR"] = torch.folder
+        options["CGX_PYTHON_INCLUDE"] = torch.python_include
+        options["CGX_CXX11_ABI"] = str(int(torch.cxx11_abi))
     flags = [f"-D{name}={value}" for name, value in options.items()]
     for command in (
         [cmake, "-G", "Ninja", "-S", str(root), "-B", str(folder), *flags],
@@ -136,16 +134,6 @@ def _cmake(root: Path, folder: Path, options: dict[str, str]) -> None:
                 "GCC 11 or Clang 14 or newer (CXX chooses one) and Python's headers. On Debian or "
                 "Ubuntu: apt install g++ python3-dev. Then run: python -m cgx_py build"
             )
-
-
-def compile_native(root: Path, folder: Path, torch: Torch | None, core: Path | None = None) -> None:
-    """Leaves libcgx_core.a in `folder`, unless `core` supplies it, and _C.so if given a torch."""
-    options = {"CGX_PREBUILT_CORE": str(core or "")}
-    if torch:
-        options["CGX_TORCH_DIR"] = torch.folder
-        options["CGX_PYTHON_INCLUDE"] = torch.python_include
-        options["CGX_CXX11_ABI"] = str(int(torch.cxx11_abi))
-    _cmake(root, folder, options)
 
 
 if __name__ == "__main__":

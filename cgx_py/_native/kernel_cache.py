@@ -7,16 +7,15 @@ target and NVRTC's version, so hosts with different GPUs or torches can share on
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
-import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from .architectures import dotted, is_ptx, running_on, target_for
 from .build import BuildError, with_includes
-from .loader import cache_folder, locked, say, source_root
+from .loader import CacheError, cache_folder, make_once, say, source_root
 from .nvrtc import cuda_majors, find_nvrtc
 
 # Fused multiply-adds would change the bytes.
@@ -25,8 +24,6 @@ _MAIN_HEADER = "codec/cuda/kernels.cuh"
 _MOST_THREADS = 8  # each takes some hundred MB
 # A file ends with the hash of the rest. The driver is not told an image's size, and trusts it.
 _HASH_BYTES = hashlib.sha256().digest_size
-
-_Task = TypeVar("_Task")
 
 
 @functools.cache
@@ -66,40 +63,23 @@ def _read(path: Path) -> bytes | None:
     return image if hashlib.sha256(image).digest() == digest else None
 
 
-def _write(path: Path, image: bytes) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(image + hashlib.sha256(image).digest())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _compile(kernel: str, target: str) -> bytes:
+    say(f"compiling the CUDA kernel {kernel} for {target}; this takes some seconds")
+    return find_nvrtc().compile(source_of(kernel), headers(), OPTIONS, target)[0]
 
 
-def _compile(kernel: str, target: str, force: bool = False, must_keep: bool = False) -> bytes:
-    """Of ranks that ask for the same at once, one compiles, and the others read its file."""
-    nvrtc, image = find_nvrtc(), None
-    path = folder() / f"{kernel}-{target}-{nvrtc.version}.bin"
-    if not force and (image := _read(path)):
-        return image
+def _keep(kernel: str, target: str, force: bool = False) -> Path:
+    """Returns its file, which it makes unless that is intact."""
+    path = folder() / f"{kernel}-{target}-{find_nvrtc().version}.bin"
 
-    def make() -> bytes:
-        say(f"compiling the CUDA kernel {kernel} for {target}; this takes some seconds")
-        return nvrtc.compile(source_of(kernel), headers(), OPTIONS, target)[0]
+    def write(drafts: Path) -> Path:
+        image = _compile(kernel, target)
+        (drafts / path.name).write_bytes(image + hashlib.sha256(image).digest())
+        return drafts / path.name
 
-    try:
-        with locked(path):
-            if force or not (image := _read(path)):
-                _write(path, image := make())
-            return image
-    except OSError as error:
-        problem = (
-            f"cannot keep the CUDA kernel {kernel} in {path.parent} ({error.strerror}): set "
-            "TORCH_EXTENSIONS_DIR to a writable folder"
-        )
-        if must_keep:
-            raise BuildError(f"cgx_py {problem}") from error
-        say(f"{problem}, or every start compiles it again")
-        return image or make()
+    if force or not _read(path):
+        make_once(path, write)
+    return path
 
 
 def _image_for(gpu: int, kernel: str) -> bytes:
@@ -112,26 +92,31 @@ def _image_for(gpu: int, kernel: str) -> bytes:
         # PTX needs a driver as new as its compiler, so machine code is worth making.
         if (not best or is_ptx(best) or not is_ptx(target)) and (image := _read(files[target])):
             return image
-    if best:
-        return _compile(kernel, best)
-    others = f" (it has files for {', '.join(files)})" if files else ""
-    raise BuildError(
-        f"{folder()} has no intact kernel {kernel} for compute capability {dotted(gpu)}{others}. "
-        f"{obstacle}"
-    )
+    if not best:
+        others = f" (it has files for {', '.join(files)})" if files else ""
+        raise BuildError(
+            f"{folder()} has no intact kernel {kernel} for compute capability {dotted(gpu)}"
+            f"{others}. {obstacle}"
+        )
+    try:
+        if image := _read(_keep(kernel, best)):
+            return image
+    except CacheError as error:
+        say(f"{error}, or every start compiles it again".removeprefix("cgx_py "))
+    return _compile(kernel, best)
 
 
-def _in_parallel(work: Callable[[_Task], bytes], tasks: Iterable[_Task]) -> list[bytes]:
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as threads:
-        return list(threads.map(work, tasks))
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
 
 
 def images_for(gpu: int, kernels: Sequence[str]) -> list[bytes]:
     """What the driver can load on that GPU, for each kernel. It compiles those that it lacks."""
-    return _in_parallel(functools.partial(_image_for, gpu), kernels)
+    with _threads() as threads:
+        return list(threads.map(functools.partial(_image_for, gpu), kernels))
 
 
 def build(kernels: Sequence[str], targets: Sequence[str], force: bool) -> None:
     """Leaves a file for each kernel and target."""
-    tasks = [(kernel, target) for target in targets for kernel in kernels]
-    _in_parallel(lambda task: _compile(*task, force, must_keep=True), tasks)
+    with _threads() as threads:
+        list(threads.map(lambda task: _keep(*task, force), itertools.product(kernels, targets)))

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import sys
 import tempfile
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,10 @@ from .build import BuildError, Torch, compile_native, core_name, module_name, so
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _SHIPPED = "_native_files"
+
+
+class CacheError(BuildError):
+    """The cache cannot be written."""
 
 
 def source_root() -> Path:
@@ -34,14 +37,11 @@ def say(message: str) -> None:
     print(f"cgx_py: {message}\n", end="", file=sys.stderr, flush=True)  # in one write, for threads
 
 
-def _folders() -> list[Path]:
+def find_built(name: str) -> Path | None:
     # From a checkout's root, its cgx_py/ shadows the installed package, whose binaries may fit.
     packages = [_PACKAGE, *(Path(entry, "cgx_py") for entry in sys.path)]
-    return [cache_folder(), *(package / _SHIPPED for package in packages)]
-
-
-def find_built(name: str) -> Path | None:
-    return next((folder / name for folder in _folders() if os.path.isfile(folder / name)), None)
+    paths = [cache_folder() / name, *(package / _SHIPPED / name for package in packages)]
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _version_of(path: Path) -> int | None:
@@ -49,7 +49,7 @@ def _version_of(path: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def locked(target: Path, waiting: str = "") -> Iterator[None]:
+def _locked(target: Path, waiting: str = "") -> Iterator[None]:
     """Held by one process at a time, to make `target`. The others say `waiting`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.with_suffix(".lock").open("w") as lock:
@@ -65,32 +65,26 @@ def locked(target: Path, waiting: str = "") -> Iterator[None]:
         yield
 
 
-def _build_into_cache(name: str, what: str, build: Callable[[Path], Path]) -> Path:
-    """Caches the file that `build(folder)` returns. Of ranks that call this at once, one builds."""
-    target = cache_folder() / name
+def make_once(target: Path, make: Callable[[Path], Path], waiting: str = "") -> None:
+    """Replaces `target` by the file that `make(folder)` returns. Of ranks that call this at once,
+    one does so, and the others say `waiting`."""
     rejected = _version_of(target)
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(locked(target, f"waiting for another process to build {what}"))
-        except OSError as error:
-            raise BuildError(
-                f"cgx_py must build {what}, and cannot write to {target.parent} "
-                f"({error.strerror}): set TORCH_EXTENSIONS_DIR to a writable folder"
-            ) from error
-        if _version_of(target) in (rejected, None):
-            say(f"building {what}; this takes about a minute, once")
-            start = time.monotonic()
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix="build-") as folder:
-                os.replace(build(Path(folder)), target)
-            say(f"built {target} in {time.monotonic() - start:.0f} s")
-    return target
+    try:
+        with _locked(target, waiting):
+            if _version_of(target) in (rejected, None):
+                with tempfile.TemporaryDirectory(dir=target.parent, prefix="build-") as folder:
+                    os.replace(make(Path(folder)), target)
+    except OSError as error:
+        raise CacheError(
+            f"cgx_py cannot make {target} ({error}): set TORCH_EXTENSIONS_DIR to a writable folder"
+        ) from error
 
 
 def _compile_changes(root: Path, folder: Path, torch: Torch) -> None:
     """For a checkout. Leaves _C.so in `folder`, and keeps the object files for the next time."""
     facts = torch, *map(os.environ.get, ("CXX", "CXXFLAGS", "CMAKE_CXX_COMPILER_LAUNCHER"))
     kept = cache_folder() / f"objects-{zlib.crc32(repr(facts).encode()):x}"
-    with locked(kept):
+    with _locked(kept):
         # ninja goes by the files' times, which only a copy of our own makes reliable.
         for source in source_files(root):
             copy, text = kept / "sources" / source.relative_to(root), source.read_bytes()
@@ -109,13 +103,15 @@ def ensure_built(force: bool = False) -> Path:
         return found
 
     def build(folder: Path) -> Path:
+        say(f"building the native module for torch {torch.version}; it takes about a minute")
         if force or root.name == _SHIPPED:
             compile_native(root, folder, torch, None if force else find_built(core_name(root)))
         else:
             _compile_changes(root, folder, torch)
         return folder / "_C.so"
 
-    return _build_into_cache(name, f"the native module for torch {torch.version}", build)
+    make_once(cache_folder() / name, build, "waiting for another process to build the module")
+    return cache_folder() / name
 
 
 def _import(path: Path) -> ModuleType:
