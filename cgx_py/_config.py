@@ -29,17 +29,12 @@ class Transport(enum.Enum):
     MPI = "MPI"
 
 
-class BitChoice(enum.Enum):
-    FIXED = enum.auto()
-    AUTO = enum.auto()  # by the link's speed
-    MAX_ERROR = enum.auto()
-
-
 def _field_name(setting: _C.Declaration) -> str:
     return setting.key or setting.variable.removeprefix("CGX_").removeprefix("COMPRESSION_").lower()
 
 
 DECLARATIONS = {_field_name(setting): setting for setting in _C.declarations}
+_VARIABLES = [setting.variable for setting in _C.declarations]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,12 +80,10 @@ class Settings:
         """The value, for messages."""
         return self._value(name).text or "unset"
 
-    @functools.cached_property
-    def bit_choice(self) -> BitChoice:
-        if not self.adaptive:
-            return BitChoice.FIXED
-        bounds = self._value("max_error").source.value > self._value("bits").source.value
-        return BitChoice.MAX_ERROR if bounds else BitChoice.AUTO
+    @property
+    def bounds_error(self) -> bool:
+        """If it is `adaptive`: whether by `max_error`, rather than by the link's speed."""
+        return self._value("max_error").source.value > self._value("bits").source.value
 
     @functools.cached_property
     def adaptive(self) -> str:
@@ -203,8 +196,19 @@ def without_weights(settings: Settings) -> Settings:
 
 def apply(settings: Settings) -> None:
     """Sets the log level, and warns about unknown variables."""
-    _apply_log_level(settings)
-    _warn_about_variables()
+    if settings.is_given("log_level"):  # or else the application's own logging set-up stands
+        logger.setLevel(settings.log_level)
+        if not logger.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(name)s %(levelname)s: %(message)s"))
+            logger.addHandler(handler)
+    for name in os.environ:
+        if name.upper().startswith("CGX_") and name not in _VARIABLES:
+            warnings.warn(
+                f"{name!r} is not a cgx_py setting and has no effect: "
+                f"did you mean {_nearest_variable(name.strip().upper())}?",
+                stacklevel=1,
+            )
 
 
 def refuse_adaptive_arguments(settings: Settings, what: str) -> None:
@@ -217,34 +221,10 @@ def refuse_adaptive_arguments(settings: Settings, what: str) -> None:
             )
 
 
-def _apply_log_level(settings: Settings) -> None:
-    if not settings.is_given("log_level"):
-        return  # the application's own logging set-up stands
-    logger.setLevel(settings.log_level)
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(name)s %(levelname)s: %(message)s"))
-        logger.addHandler(handler)
-
-
 def _nearest_variable(name: str) -> str:
-    known = [setting.variable for setting in _C.declarations]
-    name = name.strip().upper()
     # People leave out the middle of long names, as in CGX_BITS. The main settings come first.
-    words = set(name.split("_"))
-    longer = (variable for variable in known if words <= set(variable.split("_")))
-    return next(longer, None) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-
-
-def _warn_about_variables() -> None:
-    known = {setting.variable for setting in _C.declarations}
-    for name in os.environ:
-        if name.upper().startswith("CGX_") and name not in known:
-            warnings.warn(
-                f"{name!r} is not a cgx_py setting and has no effect: "
-                f"did you mean {_nearest_variable(name)}?",
-                stacklevel=1,
-            )
+    longer = (each for each in _VARIABLES if set(name.split("_")) <= set(each.split("_")))
+    return next(longer, None) or difflib.get_close_matches(name, _VARIABLES, n=1, cutoff=0)[0]
 
 
 @functools.cache

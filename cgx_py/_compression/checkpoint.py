@@ -3,17 +3,30 @@
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .._arguments import StateFormat
 from .adaptive.error_bound import Track
 
-FORMAT = "cgx_py.CGXState"
-VERSION = 3
+_FORMAT = StateFormat("CGXState", 3)
+_REQUIRED = {
+    "world_size": int,
+    "layer_count": int,
+    "layers": {str: {"number": int, "shape": [int], "uses": int}},
+    "set_bits": tuple,
+    "codebook_steps": [int],
+    "error_feedback": bool,
+}
+_OPTIONAL = {
+    "max_error": [(str, int, bool, [float], int, int, float | None)],
+    "history": {str: torch.Tensor},
+    "ranks": dict,
+}
+_OF_A_RANK = {"uses": int, "count": int, "residuals": {str: torch.Tensor}}
 
-_T = TypeVar("_T")
 # The arguments of set_bits, merged over all calls.
 BitChanges = tuple[str | None, tuple[tuple[str, str], ...] | None]
 
@@ -67,7 +80,7 @@ class Checkpoint:
         self.layers = layers
 
 
-def _rank_key(group: dist.ProcessGroup, version: int = VERSION) -> str:
+def _rank_key(group: dist.ProcessGroup, version: int = _FORMAT.version) -> str:
     """Version 1 went by the rank within the group, which several groups of a job have in common."""
     return str(dist.get_rank() if version > 1 and dist.is_initialized() else group.rank())
 
@@ -75,9 +88,7 @@ def _rank_key(group: dist.ProcessGroup, version: int = VERSION) -> str:
 def write(checkpoint: Checkpoint, group: dist.ProcessGroup) -> dict[str, Any]:
     """torch.distributed.checkpoint fills in a fresh state's result, key by key, and takes equal
     keys for replicas. So whatever varies in size is a tuple, and each rank has a key of its own."""
-    saved = {
-        "format": FORMAT,
-        "version": VERSION,
+    saved = _FORMAT.header() | {
         "world_size": checkpoint.world_size,
         "layer_count": len(checkpoint.layers),
         "layers": {key: dataclasses.asdict(layer) for key, layer in checkpoint.layers.items()},
@@ -98,137 +109,60 @@ def write(checkpoint: Checkpoint, group: dist.ProcessGroup) -> dict[str, Any]:
     return saved
 
 
-def _damaged(cause: str) -> ValueError:
-    return ValueError(f"this CGX state is damaged: {cause}. Load another, or go on without one")
-
-
-def _field(saved: object, key: str, kind: type[_T], path: str = "") -> _T:
-    if not isinstance(saved, Mapping) or key not in saved:
-        raise _damaged(f"{path}{key} is missing")
-    value = saved[key]
-    if not isinstance(value, kind) or (kind is int and not _is_count(value)):
-        expected = "a count" if kind is int else f"a {kind.__name__}"
-        raise _damaged(f"{path}{key} is {value!r:.60}, where {expected} belongs")
-    return value
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**63
-
-
-def _counts(saved: object, key: str, path: str = "") -> tuple[int, ...]:
-    values = _field(saved, key, tuple, path)
-    if not all(map(_is_count, values)):
-        raise _damaged(f"{path}{key} is {values!r:.60}, where counts belong")
-    return values
-
-
 def _read_layers(saved: Mapping[str, Any], own: Collection[str]) -> dict[str, SavedLayer]:
-    layers = {}
-    for key, entry in _field(saved, "layers", dict).items():
-        path = f"layers.{key}."
-        number, uses = (_field(entry, name, int, path) for name in ("number", "uses"))
-        layers[key] = SavedLayer(number, _counts(entry, "shape", path), uses)
-    count = _field(saved, "layer_count", int)
+    entries = sorted(saved["layers"].items(), key=lambda item: item[1]["number"])
+    layers = {key: SavedLayer(each["number"], each["shape"], each["uses"]) for key, each in entries}
     # torch.distributed.checkpoint fills in this model's layers, whichever others were saved.
-    is_whole = bool(own) and layers.keys() == set(own)
-    if len(layers) != count and not is_whole:
+    if own and layers.keys() == set(own):
+        return layers
+    if len(layers) != (count := saved["layer_count"]):
         raise ValueError(
             f"this CGX state was saved with {count} layers, and has {len(layers)}. It is damaged, "
             "or torch.distributed.checkpoint loaded it for a CGXState with another model= or none"
         )
-    if sorted(layer.number for layer in layers.values()) != list(range(count)) and not is_whole:
-        raise _damaged("its layers' numbers have gaps")
-    return dict(sorted(layers.items(), key=lambda item: item[1].number))
+    numbers = [layer.number for layer in layers.values()]
+    _FORMAT.require(numbers == list(range(count)), "its layers' numbers have gaps")
+    return layers
 
 
-def _read_bit_changes(saved: Mapping[str, Any]) -> BitChanges:
-    changes = _field(saved, "set_bits", tuple)
-    try:
-        bits, patterns, *_ = changes
-        return bits, None if patterns is None else tuple(dict(patterns).items())
-    except (TypeError, ValueError):
-        raise _damaged(f"set_bits is {changes!r:.60}") from None
+def _read_arrays(
+    arrays: Mapping[str, Any], name: str, dtype: torch.dtype, layers: Mapping[str, SavedLayer]
+) -> dict[str, torch.Tensor]:
+    for key, array in arrays.items():
+        fits = key in layers and (array.shape, array.dtype) == (layers[key].shape, dtype)
+        _FORMAT.require(fits, f"a {name} of {array.dtype} {tuple(array.shape)} for {key}")
+        _FORMAT.require(array.isfinite().all(), f"the {name} of {key} is not finite")
+    return dict(arrays)
 
 
-def _read_used_shares(saved: Mapping[str, Any]) -> dict[str, float]:
-    shares = {}
-    for entry in saved["set_bits"][2:]:
-        match entry:
-            case (str(key), float(share)) if 0 <= share <= 1:
-                shares[key] = share
-            case _:
-                raise _damaged(f"set_bits has the entry {entry!r:.60}")
-    return shares
-
-
-def _read_tracks(saved: Mapping[str, Any], layers: Mapping[str, SavedLayer]) -> dict[str, Track]:
-    tracks = {}
-    for entry in _field(saved, "max_error", tuple):
-        match entry:
-            case (str(key), int(bits), bool(), tuple(recent), int(), int(), float() | None) if (
-                key in layers
-                and bits in (*range(1, 9), 32)
-                and all(isinstance(error, float) for error in recent)
-            ):
-                tracks[key] = Track(*entry[1:])
-            case _:
-                raise _damaged(f"max_error has the entry {entry!r:.60}")
-    return tracks
-
-
-def _read_residuals(own: object, path: str, checkpoint: Checkpoint) -> dict[str, Any] | None:
-    if _field(own, "uses", int, path) != checkpoint.uses():
-        return None  # a partial load left a fresh state's entry in place
-    residuals = dict(_field(own, "residuals", dict, path))
-    checkpoint.absent_residuals = max(0, _field(own, "count", int, path) - len(residuals))
-    _check_arrays(residuals, f"{path}residuals.", "residual", torch.float32, checkpoint)
-    return residuals
-
-
-def _check_arrays(
-    arrays: dict[str, Any], path: str, name: str, dtype: torch.dtype, checkpoint: Checkpoint
-) -> None:
-    for key in arrays:
-        array, layer = _field(arrays, key, torch.Tensor, path), checkpoint.layers.get(key)
-        if not layer or array.shape != layer.shape or array.dtype != dtype:
-            raise _damaged(f"a {name} of {array.dtype} {tuple(array.shape)} for {key}")
-        if not array.isfinite().all():
-            raise _damaged(f"the {name} of {key} is not finite")
-
-
-def read(saved: object, group: dist.ProcessGroup, own: Collection[str] = ()) -> Checkpoint:
+def read(saved: Any, group: dist.ProcessGroup, own: Collection[str] = ()) -> Checkpoint:
     """Raises ValueError unless `saved` is whole. `own` names the model's layers."""
-    if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
-        found = f"with the keys {list(saved)[:3]}" if isinstance(saved, Mapping) else ""
-        raise ValueError(
-            f"got a {type(saved).__name__} {found}, which is not a CGX state: "
-            "expected the result of CGXState.state_dict()"
-        )
-    if (version := _field(saved, "version", int)) not in range(1, VERSION + 1):
-        raise ValueError(
-            f"this CGX state has format version {version}, and this cgx_py reads 1 to {VERSION}: "
-            "upgrade cgx_py"
-        )
-    checkpoint = Checkpoint(
-        _field(saved, "world_size", int),
-        _read_layers(saved, own),
-        _read_bit_changes(saved),
-        _field(saved, "error_feedback", bool),
-        None,
-        _counts(saved, "codebook_steps"),
-    )
-    checkpoint.used_shares = _read_used_shares(saved)
+    _FORMAT.check_header(saved)
+    _FORMAT.check(saved, _REQUIRED | {key: _OPTIONAL[key] for key in _OPTIONAL if key in saved})
+    layers, changes, shares = _read_layers(saved, own), saved["set_bits"][:2], saved["set_bits"][2:]
+    patterns = object if changes and changes[-1] is None else [(str, object)]
+    form = (object, patterns, *[(str, float)] * len(shares))
+    _FORMAT.check(saved["set_bits"], form, "state.set_bits")
+    for entry in shares:
+        _FORMAT.require(0 <= entry[1] <= 1, f"set_bits has the entry {entry}")
+    checkpoint = Checkpoint(saved["world_size"], layers, changes, saved["error_feedback"], None)
+    checkpoint.codebook_steps, checkpoint.used_shares = saved["codebook_steps"], dict(shares)
     if "max_error" in saved:
-        checkpoint.tracks = _read_tracks(saved, checkpoint.layers)
+        checkpoint.tracks = {key: Track(*fields) for key, *fields in saved["max_error"]}
+        for key, track in checkpoint.tracks.items():
+            fits = key in layers and track.bits in (*range(1, 9), 32)
+            _FORMAT.require(fits, f"max_error has {track.bits} bits for {key}")
     if "history" in saved:
-        checkpoint.history = dict(_field(saved, "history", dict))
-        _check_arrays(checkpoint.history, "history.", "history", torch.bfloat16, checkpoint)
-        if any(squares.signbit().any() for squares in checkpoint.history.values()):
-            raise _damaged("its history has negative squares")
-    ranks = _field(saved, "ranks", dict) if "ranks" in saved else {}
-    if checkpoint.error_feedback and (key := _rank_key(group, version)) in ranks:
-        checkpoint.residuals = _read_residuals(ranks[key], f"ranks.{key}.", checkpoint)
+        checkpoint.history = _read_arrays(saved["history"], "history", torch.bfloat16, layers)
+        is_negative = any(squares.signbit().any() for squares in checkpoint.history.values())
+        _FORMAT.require(not is_negative, "its history has negative squares")
+    rank = _rank_key(group, saved["version"])
+    if checkpoint.error_feedback and rank in saved.get("ranks", ()):
+        _FORMAT.check(ours := saved["ranks"][rank], _OF_A_RANK, f"state.ranks.{rank}")
+        if ours["uses"] == checkpoint.uses():  # or a partial load left a fresh state's in place
+            residuals = _read_arrays(ours["residuals"], "residual", torch.float32, layers)
+            checkpoint.residuals = residuals
+            checkpoint.absent_residuals = max(0, ours["count"] - len(residuals))
     return checkpoint
 
 

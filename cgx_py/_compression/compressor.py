@@ -12,7 +12,8 @@ from .._config import Settings, as_texts
 from .._distributed.groups import engine_for
 from .._torch_compat.autograd import backward_id
 from . import checkpoint
-from .adaptive.tuner import Probe, Tuner
+from .adaptive.timing import Stamp
+from .adaptive.tuner import Tuner
 from .checkpoint import BitChanges, Checkpoint, SavedLayer
 from .executor import PlanExecutor
 from .feedback import ErrorFeedback
@@ -243,7 +244,8 @@ class Compressor:
         pending = feedback and feedback.begin(
             layout.layers, buffer.device, may_have_replicas(group)
         )
-        probe = self._tuner.begin(group, buffer, layout.layers) if takes and has_peers else Probe()
+        timed = self._tuner.begin(group, buffer, layout.layers) if takes and has_peers else None
+        meter = timed.meter if timed else None
         if not takes:
             sent = self._sender.send_exact(group, buffer, layout)
         elif feedback or self._history:  # which keep something for each value
@@ -252,15 +254,14 @@ class Compressor:
             # The next step's residuals may wait for this buffer's.
             holds = more_follows and not feedback
             sent = self._sender.send(
-                group, buffer, layout, probe.meter, holds, residuals=residuals, squares=squares
+                group, buffer, layout, meter, holds, residuals=residuals, squares=squares
             )
         elif not leaves_rows_out:
-            sent = self._sender.send(group, buffer, layout, probe.meter, more_follows)
+            sent = self._sender.send(group, buffer, layout, meter, more_follows)
         else:
-            sent = self._sender.send_without_unused_rows(
-                group, buffer, layout, probe.meter, more_follows
-            )
-        step.advance(layout)
+            sent = self._sender.send_without_unused_rows(group, buffer, layout, meter, more_follows)
+        step.layers |= {layer: layer.used_share for layer in layout.layers}
+        self.advance(layout)
 
         def finish(done: Future[Any]) -> Tensor:
             try:
@@ -269,7 +270,8 @@ class Compressor:
                 step.has_failed = True
                 raise
             average: Tensor = buffer if takes else value[0]  # a sparse one is not in place
-            probe.note_end(average.device)
+            if timed:
+                timed.done = Stamp(average.device)
             if pending:
                 pending.check(average)
             return average

@@ -21,11 +21,6 @@ class Step:
         """Once the next begins. That is also within one pass if two wrappers share a layer."""
         return not self.has_ended and not (in_backward() and self.backward == backward_id())
 
-    def advance(self, layout: BucketLayout) -> None:
-        for layer in layout.layers:
-            self.layers[layer] = layer.used_share
-            layer.uses += 1
-
     def undo(self) -> None:
         for layer, used_share in self.layers.items():
             layer.uses, layer.used_share = layer.uses - 1, used_share

@@ -1,15 +1,16 @@
 """The format of `ModelAverager.state_dict`. docs/local_sgd.md describes it."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-FORMAT = "cgx_py.ModelAverager"
-VERSION = 2
+from .._arguments import StateFormat
+
+_FORMAT = StateFormat("ModelAverager", 2)
 
 
 class SavedAverage(NamedTuple):
@@ -26,42 +27,27 @@ def _key(group: dist.ProcessGroup) -> str:
 
 def write(step: int, saved: SavedAverage | None, group: dist.ProcessGroup) -> dict[str, Any]:
     """A tuple is one value to torch.distributed.checkpoint, so a fresh averager can load it."""
-    groups = {_key(group): tuple(saved or ())}
-    return {"format": FORMAT, "version": VERSION, "step": step, "groups": groups}
+    return _FORMAT.header() | {"step": step, "groups": {_key(group): tuple(saved or ())}}
 
 
-def read(state: object, group: dist.ProcessGroup) -> tuple[int, SavedAverage | None]:
+def read(state: Any, group: dist.ProcessGroup) -> tuple[int, SavedAverage | None]:
     """Returns the step and the last average. Raises ValueError unless `state` is whole."""
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-        raise ValueError(
-            f"got {state!r:.60}, which is no averager's state: expected the result of "
-            "ModelAverager.state_dict()"
+    _FORMAT.check_header(state)
+    _FORMAT.check(state, {"step": int, "groups": {str: tuple}})
+    if (entry := state["groups"].get(_key(group))) is None:
+        warnings.warn(
+            "this averager's state was saved by another group of ranks, so the next average is "
+            "exact, and any outer optimizer starts anew",
+            stacklevel=3,
         )
-    if state.get("version") not in range(1, VERSION + 1):
-        raise ValueError(
-            f"this averager's state has format version {state.get('version')!r}, and this cgx_py "
-            f"reads 1 to {VERSION}: upgrade cgx_py"
-        )
-    step, groups = state.get("step"), state.get("groups")
-    if type(step) is int and step >= 0 and isinstance(groups, Mapping):
-        match groups.get(_key(group)):
-            case None:
-                warnings.warn(
-                    "this averager's state was saved by another group of ranks, so the next "
-                    "average is exact, and any outer optimizer starts anew",
-                    stacklevel=3,
-                )
-                return step, None
-            case ():
-                return step, None
-            case (int(count), (*values,), dict() | None as outer, *rest) if count > 0 and all(
-                isinstance(each, Tensor) for each in (*values, *rest)
-            ):
-                unknown = torch.zeros(len(values), 2, dtype=torch.float64, device="cpu")
-                limits = [unknown, *rest] if state["version"] == 1 else rest
-                if [each.shape for each in limits] == [unknown.shape]:
-                    return step, SavedAverage(count, tuple(values), outer, *limits)
-    raise ValueError("this averager's state is damaged: load another, or go on without one")
+    if not entry:
+        return state["step"], None
+    limits = [Tensor] * (state["version"] > 1)
+    _FORMAT.check(entry, (int, [Tensor], dict | None, *limits), "its average")
+    unknown = torch.zeros(len(entry[1]), 2, dtype=torch.float64, device="cpu")
+    saved = SavedAverage._make(entry if limits else (*entry, unknown))
+    _FORMAT.require(saved.averages and saved.limits.shape == unknown.shape, "its counts differ")
+    return state["step"], saved
 
 
 def if_it_fits(saved: SavedAverage | None, parameters: Sequence[Tensor]) -> SavedAverage | None:

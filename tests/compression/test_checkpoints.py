@@ -216,7 +216,7 @@ def refuses(rank, world):
 
     residual = "ranks", str(rank), "residuals", "extra.weight"
     for saved, message in [
-        (run.model.state_dict(), "with the keys .*not a CGX state"),
+        (run.model.state_dict(), "with the keys .*expected what CGXState.state_dict"),
         (None, "got a NoneType"),
         (damaged("version", value=4), "format version 4.*upgrade"),
         (damaged("layers", "extra.weight", "uses", value=-1), "extra.weight.uses is -1"),

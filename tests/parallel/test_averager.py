@@ -239,7 +239,7 @@ def check_loading(rank, saved):
     averager.load_state_dict(saved)
     before = copy.deepcopy(averager.state_dict())
     for damaged in ({}, {**saved, "step": -1}, {**saved, "groups": {"0": (1, [2], None)}}):
-        with pytest.raises(ValueError, match=r"no averager's state|damaged"):
+        with pytest.raises(ValueError, match=r"expected what ModelAverager|damaged"):
             averager.load_state_dict(damaged)
     with pytest.raises(ValueError, match="format version 3"):
         averager.load_state_dict({**saved, "version": 3})

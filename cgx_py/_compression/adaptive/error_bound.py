@@ -14,6 +14,7 @@ _FIRST_MEASUREMENTS, _REMEMBERED = 4, 8
 _DEVIATIONS, _MARGIN = 4, 1.1
 _MARGIN_UNTIL_KNOWN = 1.5
 _LONGEST_PATIENCE = 64 * PERIOD
+# Of the error, from these bits to one less.
 _GROWTH: dict[_C.Codec, Callable[[int], float]] = {
     _C.Codec.maxmin: lambda bits: (2**bits - 1) / (2 ** (bits - 1) - 1),  # as its step grows
     # At few bits, blocks have less to lend one another, and at 1 bit nothing.
@@ -39,10 +40,6 @@ class ErrorBound:
     fewest_bits: int
     codec: _C.Codec
 
-    def _growth(self, bits: int) -> float:
-        """Of the error, from `bits` to one less."""
-        return _GROWTH[self.codec](bits)
-
     def revised(self, track: Track, error: float, step: int) -> Track:
         track = dataclasses.replace(track, is_new=False, unused_error=None)
         if not math.isfinite(error):
@@ -55,13 +52,13 @@ class ErrorBound:
         if worst > self.bound:
             while worst > self.bound and bits <= MOST_BITS:
                 bits += 1
-                worst /= self._growth(bits)
+                worst /= _GROWTH[self.codec](bits)
             bits = bits if bits <= MOST_BITS else _C.exact_bits
             patience = min(2 * track.patience, _LONGEST_PATIENCE)
             return Track(bits, bits <= MOST_BITS, (), step + patience, patience)
         worst *= _MARGIN if is_known else _MARGIN_UNTIL_KNOWN
         while step >= track.hold_until and bits > self.fewest_bits:
-            if (worst := worst * self._growth(bits)) > self.bound:
+            if (worst := worst * _GROWTH[self.codec](bits)) > self.bound:
                 break
             bits -= 1
         if bits != track.bits:

@@ -74,9 +74,6 @@ class StepClock:
         """Of the step that finished last."""
         return self._steps[-2].layers
 
-    def forget_finished_steps(self) -> None:
-        self._steps = self._steps[-1:]
-
     def take_median(self) -> Timing | None:
         """Of the finished steps but the first, in which the bits changed. Then forgets them."""
         steps, self._steps = self._steps[1:], self._steps[-1:]

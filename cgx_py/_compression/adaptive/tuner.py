@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import _C
-from ..._config import EXACT_BITS, BitChoice, logger
+from ..._config import EXACT_BITS, logger
 from ..._torch_compat.groups import is_destroyed
 from ..executor import PlanExecutor
 from ..layers import Layer
@@ -26,25 +26,10 @@ from ..used_rows import is_mostly_unused
 from .auto import WINDOW, Auto
 from .error_bound import MOST_BITS, ErrorBound, Track
 from .sampling import Sample, Sampler, is_due
-from .timing import Stamp, Step, StepClock, Timing
+from .timing import Step, StepClock, Timing
 
 _AUTO_FEWEST_BITS = 4
 _DECISIONS_KEPT = 100
-
-
-@dataclasses.dataclass
-class Probe:
-    """Times one bucket, for `auto`."""
-
-    step: Step | None = None
-
-    @property
-    def meter(self) -> _C.Meter | None:
-        return self.step.meter if self.step else None
-
-    def note_end(self, device: torch.device) -> None:
-        if self.step:
-            self.step.done = Stamp(device)
 
 
 @contextlib.contextmanager
@@ -81,18 +66,15 @@ class Tuner:
     def follow(self, policy: BitPolicy) -> None:
         self.read_samples()
         settings = policy.settings
-        match settings.bit_choice:
-            case BitChoice.FIXED:
-                self._auto = self._bound = None
-            case BitChoice.AUTO:
-                if not self._auto:
-                    self._auto = Auto(settings.min_bits or _AUTO_FEWEST_BITS)
-                    self._clock, self._ballot = StepClock(), None
-                self._bound = None
-            case BitChoice.MAX_ERROR:
-                assert settings.max_error
-                self._auto = None
-                self._bound = ErrorBound(settings.max_error, settings.min_bits or 1, settings.codec)
+        self._bound = None
+        if not settings.adaptive:
+            self._auto = None
+        elif settings.max_error and settings.bounds_error:
+            self._auto = None
+            self._bound = ErrorBound(settings.max_error, settings.min_bits or 1, settings.codec)
+        elif not self._auto:
+            self._auto = Auto(settings.min_bits or _AUTO_FEWEST_BITS)
+            self._clock, self._ballot = StepClock(), None
         tracks = self._tracks.items() if self._bound else ()
         self._tracks = {layer: track for layer, track in tracks if policy.is_tunable(layer)}
         self.policy = policy
@@ -113,11 +95,16 @@ class Tuner:
         self._tracks = tracks
         self.follow(policy)
 
-    def begin(self, group: dist.ProcessGroup, buffer: Tensor, layers: Sequence[Layer]) -> Probe:
-        """Collective. It comes before the bucket's call, and now and then waits for all ranks."""
+    def begin(
+        self, group: dist.ProcessGroup, buffer: Tensor, layers: Sequence[Layer]
+    ) -> Step | None:
+        """Collective. It comes before the bucket's call, and now and then waits for all ranks.
+
+        Under `auto`, it returns the step whose times that call counts for.
+        """
         step = None
         if _C.is_capturing(buffer.device):
-            return Probe()
+            return None
         if self._auto or self._bound:
             self._keep_to(group)
         if self._auto:
@@ -128,7 +115,7 @@ class Tuner:
             self._revise(self._bound, group, buffer, layers)
         if self._sampler.is_unread(layers):
             self.read_samples()
-        return Probe(step)
+        return step
 
     def sample(
         self, buffer: Tensor, layout: BucketLayout, shard: tuple[int, int] | None
@@ -191,7 +178,7 @@ class Tuner:
         self._steps += self._clock.finished_steps()
         if ballot := self._ballot:
             self._ballot = None
-            self._clock.forget_finished_steps()
+            self._clock.take_median()  # which only forgets the extra step
             chosen = [0.0] * len(Timing._fields)
             if group.rank() == 0:
                 with _keeping_bits_without_a_store():
