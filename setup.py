@@ -46,6 +46,8 @@ class BuildNative(build_ext):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
 
+        shutil.copy(ROOT / "cgx_py" / "_run" / "startup" / "cgx_run.pth", self.build_lib)
+
         found = find_users_torch()
         target = build["Torch"](**found) if found else None
         with tempfile.TemporaryDirectory() as folder:

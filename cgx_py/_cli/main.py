@@ -32,10 +32,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "cgx" if Path(sys.argv[0]).name == "cgx" else "python -m cgx_py", allow_abbrev=False
     )
+    run.accept_local_rank(parser)
     commands = parser.add_subparsers(dest="command", required=True)
     run_parser = commands.add_parser(
         "run",
-        help="run a training script unchanged, with its gradients compressed",
+        help="run a training script or command unchanged, with its gradients compressed",
         allow_abbrev=False,
     )
     run.add_arguments(run_parser, _at_least(1), _output_file)

@@ -1,16 +1,20 @@
-"""`cgx run`: becomes the Python that runs a script, with CGX set to take up its models."""
+"""`cgx run`: becomes a script or command, with CGX set to take up the models of its Pythons."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from .. import _C, _config
+from .._distributed.launchers import find_place
 from .._run import startup
+from .program import command_for
 
 _ROUNDS = 10
 _MAIN_SETTINGS = "bits", "precondition", "weight_cache"
@@ -20,11 +24,29 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def accept_local_rank(parser: argparse.ArgumentParser) -> None:
+    """Some launchers put it before all other arguments. The script gets it as it was spelled."""
+    for option in ("--local-rank", "--local_rank"):
+        parser.add_argument(
+            option,
+            dest="local_rank",
+            type=f"{option}={{}}".format,
+            default=argparse.SUPPRESS,
+            help=argparse.SUPPRESS,
+        )
+
+
 def add_arguments(
     parser: argparse.ArgumentParser, count: Callable[[str], int], output_file: Callable[[str], Path]
 ) -> None:
-    parser.usage = "%(prog)s [options] (script | -m module) [its arguments]"
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    parser.usage = "%(prog)s [options] [--] (command | script | -m module) [its arguments]"
+    parser.add_argument(
+        "command_line",
+        nargs=argparse.REMAINDER,
+        metavar="command",
+        help="a Python script, or any command that starts Python, such as torchrun",
+    )
+    accept_local_rank(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     main = parser.add_argument_group("the options that most jobs need")
     main.add_argument(
@@ -82,35 +104,60 @@ def _interpreter_options() -> list[str]:
     return [option for option in options if option != "-"]
 
 
+def _how_it_was_started() -> tuple[bool, str]:
+    """Whether a launcher did so, and the words before `run`."""
+    is_launched = False
+    with contextlib.suppress(ValueError):  # variables that the script may not need
+        is_launched = find_place(os.environ).launcher is not None
+    if Path(sys.argv[0]).name == "cgx":
+        return is_launched, "cgx"
+    if is_launched and "CROSS_RANK" in os.environ:  # which DeepSpeed's sets
+        return True, "--module cgx_py"
+    return is_launched, "-m cgx_py" if "RANK" in os.environ else "python -m cgx_py"
+
+
+def _become(command: list[str]) -> NoReturn:
+    for each in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and would pass on so
+        signal.signal(each, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise ValueError(
+            f"cannot start {command[0]!r} ({error.strerror}): if it is a script, check the "
+            "interpreter that its first line names after #!"
+        ) from None
+
+
 def run(args: argparse.Namespace) -> NoReturn:
     """Raises ValueError for a bad command line."""
-    program = (
-        args.script[args.script[:1] == ["--"] :]
-        if args.module is None
-        else ["-m", *args.module, *args.script]
-    )
+    typed = args.command_line if args.module is None else ["-m", *args.module, *args.command_line]
+    program = typed[typed[:1] == ["--"] :]
     if program in ([], ["-m"]):
-        raise ValueError("run needs a script or -m module, as in: python -m cgx_py run train.py")
+        raise ValueError("run needs a script or a command, as in: cgx run -- torchrun train.py")
     for option in ("rounds", "json"):
         if (value := getattr(args, option)) and not args.measure:
             raise ValueError(f"--{option} {value} applies only to --measure: add that")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise ValueError("run reaches a script through PYTHONPATH and site: drop -E, -I and -S")
     options = _set_variables(args)
+    first = [args.local_rank] if "local_rank" in args else []
+    command = command_for(program, [sys.executable, *_interpreter_options()], first)
+    mode = "compress"
     if _config.parse(_config.Use.hook, {}).disable:
         if args.measure:
             raise ValueError("--measure cannot try compression while CGX_DISABLE is set: unset it")
         if os.environ.get("RANK", "0") == "0":
             print("cgx: everything stays exact, since CGX_DISABLE is set", file=sys.stderr)
-        os.environ[_config.RUN_VARIABLE] = "off"  # for a script that imports cgx_py itself
-    else:
+        mode = "off"  # for a script that imports cgx_py itself
+    elif args.measure:
         request = {
             "rounds": args.rounds or _ROUNDS,
             "json": args.json and os.path.abspath(args.json),
-            "command": [["-m", "cgx_py", "run", *options], program],
+            "command": [["-m", "cgx_py", "run", *options], typed],
+            "start": _how_it_was_started(),
         }
-        os.environ[_config.RUN_VARIABLE] = json.dumps(request) if args.measure else "compress"
-        os.environ[f"{_config.RUN_VARIABLE}_PREFIX"] = sys.prefix
-        folders = [os.path.dirname(startup.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
-    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *program])
+        mode = json.dumps(request)
+    folder, variable = os.path.dirname(startup.__file__), _config.RUN_VARIABLE
+    os.environ |= {variable: mode, f"{variable}_PREFIX": sys.prefix, f"{variable}_FOLDER": folder}
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
+    _become(command)

@@ -39,7 +39,7 @@ class Environment:
         self.python = folder / "env" / "bin" / "python"
         [self.site] = folder.glob("env/lib/*/site-packages")
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            own = entry.name.startswith(("cgx_py", "__editable__", "cmake", "ninja", "pip"))
+            own = entry.name.startswith(("cgx_", "__editable__", "cmake", "ninja", "pip"))
             if not own and not (self.site / entry.name).exists():
                 # Not symbolic links: uv would not see them, and would write through them.
                 if entry.is_dir():
@@ -74,6 +74,7 @@ def test_pip_from_a_git_url_builds_everything_at_install(source, tmp_path):
     environment.run(environment.python, "-m", "pip", "install", f"git+file://{source}")
     module, messages = environment.use()
     assert environment.site in module.parents and "cgx_py:" not in messages
+    assert (environment.site / "cgx_run.pth").exists()
 
     # The checkout's own package shadows the installed one, and borrows its binary.
     shadowed = run_command(

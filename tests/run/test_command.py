@@ -1,24 +1,30 @@
 """`cgx run` as a command, on scripts that know nothing of CGX."""
 
+import importlib.util
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
 import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
 
 from cgx_py._cli.main import main
+from cgx_py._run.measure import clock, report
 from tests.support.ranks import ROOT, mpirun, run_command, torchrun
 from tests.support.routes import OVER_GLOO
 
 SCRIPTS = Path(__file__).parent / "scripts"
 RUN = ["-m", "cgx_py", "run"]
 ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **OVER_GLOO}
-FIRST = r"cgx: \w+ \(DDP, [\d.]+M parameters\): gradients at 4 bits; 2 ranks on 1 host over gloo\n"
+FIRST = (
+    r"cgx: \w+ \(DDP, [\d.]+M parameters\): gradients at 4 bits; 2 ranks on \d hosts? over gloo\n"
+)
 LAST = r"cgx: .*: sent .* MB \((\d\.\d)x fewer\), .* s; the worst layer's error was 0\.\d+"
 
 REPORTER = """
@@ -55,14 +61,18 @@ def test_a_script_runs_as_python_would_run_it(program, tmp_path):
 
 
 @pytest.fixture
-def started(monkeypatch):
-    """The variables with which the command would have started Python."""
+def started(monkeypatch, tmp_path):
+    """The variables with which the command would have started, and that as "command"."""
     found = {}
-    monkeypatch.setattr(os, "execv", lambda *_: found.update(os.environ))
+    monkeypatch.setattr(os, "execvp", lambda _, command: found.update(os.environ, command=command))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").touch()
     before = dict(os.environ)
 
-    def start(*arguments):
-        monkeypatch.setattr(sys, "argv", ["cgx", "run", *arguments])
+    def start(*arguments, first=(), name="cgx"):
+        monkeypatch.setattr(sys, "argv", [name, *first, "run", *arguments])
+        monkeypatch.setattr(sys, "orig_argv", ["python", *sys.argv])
         main()
         return found
 
@@ -90,17 +100,104 @@ def test_the_help_has_four_options_first_and_the_rest_apart(started, capsys):
     assert measuring == ["--rounds", "--json"] and {"--codec", "--weight-bits"} < set(others)
 
 
-def test_disabled_it_starts_the_script_alone(started, monkeypatch, capsys):
-    monkeypatch.setenv("CGX_DISABLE", "1")
-    environment = started("train.py")
-    assert "startup" not in environment.get("PYTHONPATH", "") and environment["_CGX_RUN"] == "off"
-    assert "stays exact" in capsys.readouterr().err
+def test_disabled_it_starts_the_script_alone():
+    program = "--", "-c", "import sys, torch; print('cgx_py' in sys.modules)"
+    done = run_command(sys.executable, *RUN, *program, env=ENV | {"CGX_DISABLE": "1"})
+    assert done.stdout == "False\n" and "stays exact" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "command"),
+    [
+        ("train.py a", "PYTHON train.py RANK a"),
+        ("-- train.py -- a", "PYTHON train.py RANK -- a"),
+        ("-m train a", "PYTHON -m train RANK a"),
+        ("-- -X dev train.py a", "PYTHON -X dev train.py RANK a"),
+        ("python -u train.py --bits 2", "BIN/python -u train.py RANK --bits 2"),
+        ("python -m train a", "BIN/python -m train RANK a"),
+        ("-- trl sft", "BIN/trl RANK sft"),  # and not the folder
+        ("package a", "PYTHON package RANK a"),
+        ("bare a", "PYTHON bare RANK a"),
+        ("plain.sh a", "bash plain.sh RANK a"),
+        ("marked a", "/usr/bin/env zsh marked RANK a"),
+        ("executable a", "./executable RANK a"),
+        ("torchrun a", "SCRIPTS/torchrun RANK a"),
+    ],
+)
+@pytest.mark.parametrize("rank", ["", "--local-rank=1", "--local_rank 1"])
+def test_what_it_starts(started, typed, command, rank, tmp_path, monkeypatch):
+    texts = {"bare": "pass", "plain.sh": "true", "marked": "#!/usr/bin/env zsh\n"}
+    programs = dict.fromkeys(("bin/python", "bin/trl", "executable"), "#!/bin/sh\n")
+    for name, text in (texts | programs | {"package/__main__.py": "", "trl/x": ""}).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+        Path(name).chmod(0o755 if name in programs else 0o644)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    places = {"PYTHON": sys.executable, "BIN": tmp_path / "bin", "RANK": rank.replace(" ", "=")}
+    for name, value in (places | {"SCRIPTS": sysconfig.get_path("scripts")}).items():
+        command = command.replace(name, str(value))
+    assert started(*typed.split(), first=rank.split())["command"] == command.split()
+    assert started(*rank.split(), *typed.split())["command"] == command.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "typed", "advice"),
+    [
+        ("cgx", "", "-- bash a.sh", "Start the job with:\n  cgx run --bits 4 -- bash a.sh"),
+        ("__main__.py", "", "train.py", "with:\n  python -m cgx_py run --bits 4 train.py"),
+        ("__main__.py", "RANK", "-m a", "launcher, use:\n  -m cgx_py run --bits 4 -m a"),
+        ("__main__.py", "RANK CROSS_RANK", "train.py", "use:\n  --module cgx_py run --bits 4"),
+        ("cgx", "PMI_RANK", "train.py", "launcher, use:\n  cgx run --bits 4 train.py"),
+    ],
+)
+def test_the_advice_fits_how_the_job_was_started(started, name, variables, typed, advice):
+    os.environ |= {"WORLD_SIZE": "2", "PMI_SIZE": "2"} | dict.fromkeys(variables.split(), "0")
+    request = json.loads(started("--measure", *typed.split(), name=name)["_CGX_RUN"])
+    seconds = {clock.STOCK: 1.0, clock.WITHOUT_TRAFFIC: 0.2, clock.COMPRESSED[1]: 0.3}
+    found = report.make_report(seconds, None, 0, request["command"], {})
+    assert advice in report.as_text(found, False, "", request["start"])
+
+
+SHELL_SCRIPT = """
+yes | head -1
+PYTHONPATH=$PWD "$1" -c "import torch; print('imported', flush=True)" 2>&1
+"$1" -c "import torch; torch.nn.modules.module.make_parameters()" 2>&1
+PYTHONPATH=$PWD "$1" -c "import sys; print('cgx_after_import' in sys.modules)"
+PYTHONPATH=$PWD "$1" -E -c "import sys; print('cgx_after_import' in sys.modules)"
+exit 7
+"""
+# It has what a Python without cgx_py needs of torch, and imports in no time.
+SMALL_TORCH = """
+import sys, types
+hooks, nn = [], types.SimpleNamespace(modules=types.SimpleNamespace())
+nn.modules.module = sys.modules["torch.nn.modules.module"] = types.SimpleNamespace(
+    register_module_parameter_registration_hook=hooks.append,
+    make_parameters=lambda: [hook(None, "weight", None) for hook in hooks * 2],
+)
+"""
+
+
+def test_a_shell_script_and_a_python_without_cgx(tmp_path):
+    venv.create(tmp_path / "env")
+    [site], python = tmp_path.glob("env/lib/*/site-packages"), tmp_path / "env/bin/python"
+    shutil.copy(ROOT / "cgx_py/_run/startup/cgx_run.pth", site)
+    (site / "torch.py").write_text(SMALL_TORCH)
+    (tmp_path / "job.sh").write_text(SHELL_SCRIPT)
+    start = f"import sys; sys.path.append({str(ROOT)!r}); import cgx_py.__main__ as m; m.main()"
+    (tmp_path / "cgx").write_text(start)
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": ""}, "check": False}
+    done = run_command(sys.executable, "cgx", "run", "job.sh", python, **options)
+    missing = f"cgx: nothing is compressed or measured, since {python} has no cgx_py"
+    lines = [line.partition(": install")[0] for line in done.stdout.splitlines()]
+    assert (lines, done.stderr) == (["y", "imported", missing, "True", "False"], "")
+    assert done.returncode == 7
 
 
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
         ([], "needs a script"),
+        (["--", "torchrnu", "train.py"], "cannot run 'torchrnu', which is neither a script in"),
         (["--bits", "four", "train.py"], '--bits "four": expected 1 to 8'),
         (["--json", "out", "train.py"], "applies only to --measure"),
         (["--measure", "--bits", "2", "train.py"], "leave --bits out"),
@@ -118,6 +215,7 @@ def check(done):
     [ratio] = map(float, re.findall(LAST, done.stderr))
     sent, exact = map(int, re.search(r"sent (\d+) of (\d+)", done.stdout).groups())
     assert exact > 7 * sent and ratio >= 7, done.stdout
+    assert done.stderr.count("cgx: ") == len(re.findall(f"{FIRST}|{LAST}", done.stderr))
 
 
 def free_port():
@@ -130,7 +228,9 @@ def test_it_reaches_the_ranks_that_a_script_starts():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("launcher", ["torchrun", "mpirun", "srun", "fork", "command"])
+@pytest.mark.parametrize(
+    "launcher", ["torchrun", "mpirun", "srun", "fork", "command", "around", "launch"]
+)
 def test_under_each_launcher(launcher):
     command, env = [sys.executable, *RUN, SCRIPTS / "plain.py", launcher], ENV | free_port()
     if launcher == "torchrun":
@@ -142,6 +242,12 @@ def test_under_each_launcher(launcher):
         check(
             run_command("bash", "-c", tasks, "-", *command, env=env | {"SLURM_STEP_NUM_TASKS": "2"})
         )
+    elif launcher == "around":
+        ranks = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+        check(run_command(*command[:4], "--", *ranks.split(), *command[4:], env=ENV))
+    elif launcher == "launch":  # which puts --local-rank first
+        ranks = f"-m torch.distributed.launch --nproc-per-node 2 --master-port {env['MASTER_PORT']}"
+        check(run_command(sys.executable, *ranks.split(), *command[1:], env=ENV))
     elif launcher == "fork":
         check(run_command(*command, env=env))
     else:
@@ -181,3 +287,48 @@ def test_measuring_from_the_command_line(tmp_path):
     assert "A step takes" in done.stderr and "nothing was compressed" not in done.stderr
     command = json.loads((tmp_path / "out").read_text())["command"]
     assert command is None or command[:6] == [*RUN, "--seed", "3", "--bits"]
+
+
+# Starts each host's command here, with no variables but those that a login would have.
+PDSH = """#!/bin/bash
+hosts=$5; shift 5; rank=0
+[[ $1 == pkill* ]] && exit  # which would search this whole machine
+for host in ${hosts//,/ }; do
+  command="$*"
+  env -i PATH="$PATH" HOME="$HOME" TORCH_EXTENSIONS_DIR="$TORCH_EXTENSIONS_DIR" CGX_HOST_ID=$host \\
+    GLOO_SOCKET_IFNAME=lo DS_ACCELERATOR=cpu bash -c "${command//%n/$rank}" &
+  jobs+=($!); rank=$((rank + 1))
+done
+for job in "${jobs[@]}"; do wait $job || exit; done
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["deepspeed", "accelerate"])
+def test_deepspeeds_launcher_takes_it_to_other_hosts(launcher, tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs pip install deepspeed")
+    own = f"MINE=kept\nPYTHONPATH={ROOT}:{SCRIPTS}\nCGX_COMPRESSION_QUANTIZATION_BITS=8\n"
+    files = {".deepspeed_env": own, "hosts": "a slots=1\nb slots=1\n", "pdsh": PDSH}
+    files["ssh"] = "#!/bin/sh\necho 127.0.0.1\n"
+    files["job.py"] = "import os, plain; plain.train(int(os.environ['RANK'])); os.environ['MINE']"
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    port = free_port()["MASTER_PORT"]
+    command = f"deepspeed --hostfile hosts --master_port {port}"
+    if launcher == "accelerate":
+        command = (
+            "accelerate launch --use_deepspeed --deepspeed_multinode_launcher pdsh "
+            "--deepspeed_hostfile hosts --num_machines 2 --num_processes 2 --machine_rank 0 "
+            f"--main_process_ip 127.0.0.1 --main_process_port {port}"
+        )
+    path = f"{tmp_path}:{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
+    env = ENV | {"PATH": path, "DS_ACCELERATOR": "cpu", "CGX_HOST_ID": "the launcher's"}
+    env["PYTHONPATH"] += f":{SCRIPTS}" * (launcher == "accelerate")  # which overrides the file's
+    command = [sys.executable, *RUN, "--bits", 4, "--", *command.split(), "job.py"]
+    done = run_command(*command, env=env, cwd=tmp_path, timeout=400)
+    assert "2 ranks on 2 hosts" in done.stderr
+    check(done)
+    added = (tmp_path / ".deepspeed_env").read_text().removeprefix(own)
+    assert bool(added) == (launcher == "accelerate") and not re.search("CGX_|_run/startup", added)

@@ -102,7 +102,7 @@ class Measurement:
         cache_bytes = sum(trials.cache_bytes for trials in self._sharded if CACHED in seconds)
         rate, command = clock.bits_per_second(), self._request["command"]
         report = make_report(seconds, rate, cache_bytes, command, left_out)
-        summary.show(as_text(report, clock.has_weights, note.strip()))
+        summary.show(as_text(report, clock.has_weights, note.strip(), self._request.get("start")))
         if path := self._request["json"]:
             try:
                 Path(path).write_text(json.dumps(report, indent=1) + "\n")

@@ -77,7 +77,10 @@ def _name(case: Mapping[str, Any]) -> str:
     return f"At {case['bits']} bits" + ", with the weight cache" * bool(case["weight_cache"])
 
 
-def as_text(report: dict[str, Any], has_weights: bool, note: str) -> str:
+def as_text(
+    report: dict[str, Any], has_weights: bool, note: str, start: tuple[bool, str] | None = None
+) -> str:
+    """`start` has whether a launcher has started `cgx run`, and the words before `run`."""
     step = report["step_seconds"]
     rows = [("A step takes", _time(step), "")]
     for what in ["gradient"] + ["weight"] * has_weights:
@@ -95,7 +98,9 @@ def as_text(report: dict[str, Any], has_weights: bool, note: str) -> str:
     for reason in dict.fromkeys(each["reason"] for each in report["left_out"]):
         lines.append(f"Not tried: {reason.rstrip('.')}.")
     if report["command"]:
-        advice = f"After your launcher, use:\n  {shlex.join(report['command'])}"
+        is_launched, words = start or (True, "-m cgx_py")
+        advice = "After your launcher, use:" if is_launched else "Start the job with:"
+        advice += f"\n  {words} {shlex.join(report['command'][2:])}"
     elif not report["expected"]:
         advice = "Mend that and measure again, to see what CGX would gain."
     else:

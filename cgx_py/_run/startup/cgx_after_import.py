@@ -1,5 +1,7 @@
 """Acts once a module has been imported. It must not import torch, or cgx_py, itself."""
 
+from __future__ import annotations  # a command may start a Python that is too old for cgx_py
+
 import importlib.util
 import sys
 from collections.abc import Callable

@@ -24,4 +24,5 @@ if __name__ == "__main__":
     if sys.argv[1] in ("spawn", "fork"):
         torch.multiprocessing.start_processes(train, nprocs=2, start_method=sys.argv[1])
     else:
+        assert ("launch" in sys.argv) == (sys.argv[1] == f"--local-rank={os.getenv('RANK')}")
         train(int(os.getenv("RANK") or os.getenv("PMI_RANK") or os.environ["SLURM_PROCID"]))
