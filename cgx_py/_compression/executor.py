@@ -92,7 +92,7 @@ class PlanExecutor:
         self._count_sent(plan)
         if not layout.bits_per_row:
             self._calls += 1
-            stock = layout.replaces_all_reduce and _stock_bytes(group.size(), buffer, layout)
+            stock = layout.stock_passes and layout.stock_bytes(buffer.nbytes, group.size())
             self._bytes_uncompressed += stock or whole.bytes_uncompressed
             self.has_compressed |= plan.bytes_sent < whole.bytes_uncompressed
         return work
@@ -127,7 +127,7 @@ class PlanExecutor:
 
     def count_exact(self, world: int, buffer: torch.Tensor, layout: BucketLayout) -> None:
         """For a buffer that torch reduces itself."""
-        size = _stock_bytes(world, buffer, layout)
+        size = layout.stock_bytes(stored_values(buffer).nbytes, world)
         self._calls += 1
         self._bytes_sent += size
         self._bytes_uncompressed += size
@@ -176,11 +176,6 @@ class PlanExecutor:
     def _count_sent(self, plan: _C.Plan) -> None:
         self._bytes_sent += plan.bytes_sent
         self._bytes_across_hosts += plan.bytes_across_hosts
-
-
-def _stock_bytes(world: int, buffer: torch.Tensor, layout: BucketLayout) -> int:
-    passes = 1 if layout.scatter and not layout.replaces_all_reduce else 2
-    return passes * (world - 1) * stored_values(buffer).nbytes // world
 
 
 def _widened(coding: _C.Coding, layer: Layer, used: tuple[int, ...]) -> _C.Coding:

@@ -124,7 +124,8 @@ class Layers:
         """Keeps the shapes alone, for a caller who holds the layers and will not look them up."""
         for layer in self:
             like = layer.parameter
-            layer.parameter = torch.empty(like.shape, dtype=like.dtype, device="meta")
+            sizes = like.shape, like.stride()
+            layer.parameter = torch.empty_strided(*sizes, dtype=like.dtype, device="meta")
         self._index()
 
     def find(

@@ -48,8 +48,9 @@ class BucketLayout(NamedTuple):
     bits_per_row: float = 0
     # All of a buffer that is cut without regard to its layers.
     pieces: tuple[Piece, ...] = ()
-    # Whether the library would send twice the bytes of a reduce-scatter, as an all-reduce.
-    replaces_all_reduce: bool = False
+    # How often the library's own call sends the buffer, if that may be of another kind: an
+    # all-reduce twice, and a reduce-scatter once.
+    stock_passes: int = 0
 
     @staticmethod
     def of_pieces(pieces: Iterable[Piece]) -> "BucketLayout":
@@ -64,6 +65,10 @@ class BucketLayout(NamedTuple):
     def repeats(self) -> bool:
         """Whether the buffer holds its `pattern` once for each rank."""
         return self.scatter and not self.pieces
+
+    def stock_bytes(self, size: int, ranks: int) -> int:
+        """What a rank would send without CGX, for a buffer of `size` bytes."""
+        return (self.stock_passes or (1 if self.scatter else 2)) * (ranks - 1) * size // ranks
 
     def pattern(self) -> tuple[Piece, ...]:
         """In the order of memory."""

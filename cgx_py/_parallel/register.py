@@ -23,20 +23,18 @@ from .._vq.sync_group import SyncGroup
 from . import summary
 from .adapter import Adapter, Options
 from .ddp import DdpAdapter
+from .fsdp1 import Fsdp1Adapter
 from .fsdp2 import Fsdp2Adapter
 from .state import CGXState
 
 ADAPTERS: tuple[type[Adapter], ...] = (
     DdpAdapter,
+    Fsdp1Adapter,
     Fsdp2Adapter,
 )
 
 # By the start of a class's full name.
 _UNSUPPORTED = {
-    "torch.distributed.fsdp.fully_sharded_data_parallel.": (
-        "FSDP1 (FullyShardedDataParallel) is not supported: shard the model with FSDP2's "
-        "fully_shard instead. In Accelerate and the Trainer, set fsdp_version to 2"
-    ),
     "deepspeed.": (
         "DeepSpeed is not supported, since it sends its gradients itself: use FSDP2's fully_shard "
         "in place of ZeRO 2 or 3, and DDP with ZeroRedundancyOptimizer in place of ZeRO 1"
@@ -73,7 +71,7 @@ def register(
     raise a RuntimeError with the remedy, and leave the model as it was.
 
     Args:
-        ddp: a model under DDP, FSDP2 or `replicate()`. It may be compiled, or inside what Fabric,
+        ddp: a model under DDP, FSDP or `replicate()`. It may be compiled, or inside what Fabric,
             Accelerate or PEFT returned.
         layer_min_size: parameters with fewer values stay exact (1024 by default), as do 1-D ones.
         model: names the parameters. None is the module that `ddp` wraps.

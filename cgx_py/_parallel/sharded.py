@@ -219,7 +219,7 @@ class _Compressed:
 
     def note_gather(self, unit: Unit, output: Tensor, group: dist.ProcessGroup) -> None:
         self._weights.count_exact(output, group)
-        if unit in self.gathered:
+        if unit in self.gathered and not unit.flat_shard:
             warnings.warn(
                 "set_custom_all_gather has turned weight_cache and weight_bits off for a module: "
                 "call it before compress_fsdp, which keeps its allocator",

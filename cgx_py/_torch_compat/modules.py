@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -26,18 +26,23 @@ def version_of(tensor: Tensor) -> int:
 
 
 def plain_name(name: str) -> str:
-    """Without the parts that torch.compile and torch's checkpoint wrapper add."""
+    """Without the parts that torch.compile, FSDP1 and torch's checkpoint wrapper add."""
     return _WRAPPER_NAMES.sub("", name)
 
 
 def uncompiled(model: Any) -> Any:
     """The module inside torch.compile's wrapper, which has no public accessor."""
-    return getattr(model, "_orig_mod", model)
+    return _child(model, "_orig_mod")
 
 
 def behind_fabric(model: Any) -> Any:
     """What Lightning Fabric's wrapper calls. Its public `module` is the one without DDP."""
-    return getattr(model, "_forward_module", model)
+    return _child(model, "_forward_module")
+
+
+def _child(model: Any, name: str) -> Any:
+    """Or else the model. Wrappers such as DeepSpeed's pass `getattr` on to the module inside."""
+    return model._modules.get(name, model) if isinstance(model, nn.Module) else model
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

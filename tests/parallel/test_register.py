@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable.replicate import replicate
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
@@ -63,11 +62,9 @@ def each_kind(rank, world):
         )
 
     engine = type("DeepSpeedEngine", (Holder,), {"__module__": "deepspeed.runtime.engine"})(Net())
-    first = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"))
     for model, problem in [
         (Net(), "this job's 2 ranks: wrap the model in DistributedDataParallel first"),
         (engine, "DeepSpeed is not supported.* fully_shard"),
-        (first, "FSDP1 .* not supported.* fully_shard"),
         (Holder(DistributedDataParallel(Net()), shard(Net(), (world,))), "parts under DDP and"),
         ("model", "got a str"),
     ]:

@@ -6,7 +6,7 @@ import functools
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.devices import here, kind
@@ -43,6 +43,21 @@ def shard(model, shape, **options):
     for layer in getattr(model, "body", [])[1:]:
         fully_shard(layer, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
+
+
+def flatten(model, strategy="FULL_SHARD", wraps=(nn.Linear,), **options):
+    """FSDP1, with a unit for each module of those classes and one for the rest."""
+
+    def policy(module, recurse, **_):
+        return recurse or isinstance(module, wraps)
+
+    return FullyShardedDataParallel(
+        model,
+        sharding_strategy=ShardingStrategy[strategy],
+        auto_wrap_policy=policy if wraps else None,
+        device_id=here(torch.empty(0)).device,
+        **options,
+    )
 
 
 def exact_average(model, world, seed=0):

@@ -115,7 +115,7 @@ def names_inside_fsdp(rank, world):
     group = next(fsdp_parameter_groups(model))._group
     names = {*dir(group), *dir(group.fsdp_params[0]), *dir(group.mesh_info)}
     names |= set(inspect.signature(sys.modules[type(group).__module__].foreach_reduce).parameters)
-    elsewhere = {*dir(model), "is_sharded"}  # which the codebooks have too
+    elsewhere = {*dir(model), "is_sharded", "reduce_dtype"}  # of the codebooks, and of FSDP1
     return {name for name in names if "_" in name[1:] and name[0] != "_"} - elsewhere
 
 
