@@ -42,6 +42,10 @@ def context_of(group: dist.ProcessGroup) -> GroupContext:
     return _contexts.get(group) or _contexts.setdefault(group, GroupContext())
 
 
+def is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
+
+
 def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
         if dist.group.WORLD is None:

@@ -1,9 +1,12 @@
 """Choosing codes: the nearest one, the first ones by k-means, and those to replace."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .statistics import Totals
 
 _MOST_DISTANCES = 1 << 25  # at a time
 
@@ -49,6 +52,12 @@ def kmeans(
             moved = (moved / moved.square().sum(1, keepdim=True).sqrt().clamp(min=1) / unit).round()
         means = torch.where(counts[:, None] > 0, moved, means)
     return (means * unit).float(), counts.float()
+
+
+def kmeans_by_head(totals: Totals, found: int, *options: Any) -> tuple[Tensor, ...]:
+    """`kmeans` on each head's first `found` samples."""
+    heads = zip(totals.samples[:, :found], totals.weights[:, :found], strict=True)
+    return tuple(map(torch.stack, zip(*(kmeans(*head, *options) for head in heads), strict=True)))
 
 
 def replacement_ranks(dead: Tensor, usage: Tensor) -> Tensor:

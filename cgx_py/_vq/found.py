@@ -55,5 +55,5 @@ def sync_found_sharded_layers(model: torch.nn.Module) -> None:
     for sync_group in sync_groups_of(model):
         if sync_group not in earlier:
             sync_group._given_group = group
-            if sync_group._when == "step":
+            if "step" in sync_group._timings():
                 follow_backward_passes(sync_group, model)

@@ -1,40 +1,32 @@
 """Updates codebooks after an optimizer's step, if neither a hook nor the program does."""
 
-import dataclasses
 import functools
 import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from .._distributed.groups import is_alone
 from .._torch_compat.autograd import after_backward, eager, in_backward
 from .._torch_compat.fsdp import fsdp_parameter_groups
 from .sync_group import SyncGroup
 
-
-@dataclasses.dataclass
-class _Watch:
-    model: weakref.ref[torch.nn.Module]
-    # Those that train the model, with the number of updates at their last step.
-    optimizers: weakref.WeakKeyDictionary[Optimizer, int]
-    updates_before: int = 0  # stands in for that number until an optimizer has one
-
-
-_watched: weakref.WeakKeyDictionary[SyncGroup, _Watch] = weakref.WeakKeyDictionary()
+# The optimizers that train a model, with the number of updates at their last step.
+_Optimizers = weakref.WeakKeyDictionary[Optimizer, int]
+_watched = weakref.WeakKeyDictionary[SyncGroup, tuple[weakref.ref[torch.nn.Module], _Optimizers]]()
 
 
 def watch(sync_group: SyncGroup, model: torch.nn.Module) -> None:
     _install()
-    new = _Watch(weakref.ref(model), weakref.WeakKeyDictionary())
-    _watched.setdefault(sync_group, new).model = new.model
+    _, optimizers = _watched.get(sync_group, (None, _Optimizers()))
+    _watched[sync_group] = weakref.ref(model), optimizers
 
 
 def follow_backward_passes(sync_group: SyncGroup, model: torch.nn.Module) -> None:
     """For FSDP2, where all ranks run the same forwards. If no optimizer has made the update for a
     synced backward pass, the next forward does: the weights may be stepped in another way."""
-    watched, due = _watched[sync_group], None
+    due = None
 
     def on_gradient(_: torch.Tensor) -> None:
         nonlocal due
@@ -42,10 +34,10 @@ def follow_backward_passes(sync_group: SyncGroup, model: torch.nn.Module) -> Non
 
     @eager
     def before_forward(*_: object) -> None:
+        nonlocal due
         if due == sync_group._updates and not in_backward():
             sync_group._step()
-            watched.optimizers.clear()
-            watched.updates_before = sync_group._updates
+            sync_group._updates, due = due, None  # so the next optimizer makes the next update
 
     for parameter in filter(lambda each: each.requires_grad, model.parameters()):
         parameter.register_post_accumulate_grad_hook(on_gradient)
@@ -65,27 +57,27 @@ def _install() -> None:
 
 @eager
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for sync_group, watched in list(_watched.items()):
-        model = sync_group._ddp() or watched.model()
+    for sync_group, (watched, optimizers) in list(_watched.items()):
+        model = sync_group._ddp() or watched()
         if model is None or sync_group._is_stepped():
             continue
-        if optimizer in watched.optimizers or (
+        if optimizer in optimizers or (
             _is_in_step(sync_group, model) and _trains(optimizer, model)
         ):
-            after_backward(functools.partial(_update, sync_group, watched, optimizer))
+            after_backward(functools.partial(_update, sync_group, optimizers, optimizer))
 
 
-def _update(sync_group: SyncGroup, watched: _Watch, optimizer: Optimizer) -> None:
+def _update(sync_group: SyncGroup, optimizers: _Optimizers, optimizer: Optimizer) -> None:
     """Of several optimizers, only the first to step makes an update."""
-    if watched.optimizers.get(optimizer, watched.updates_before) == sync_group._updates:
-        sync_group._step_for_program()
-    watched.optimizers[optimizer] = sync_group._updates
+    if optimizers.get(optimizer, 0) == sync_group._updates:
+        sync_group._is_ahead = True
+        sync_group._step()
+    optimizers[optimizer] = sync_group._updates
 
 
 def _is_in_step(sync_group: SyncGroup, model: torch.nn.Module) -> bool:
     """Whether all ranks must make the same optimizer steps."""
-    is_alone = not dist.is_initialized() or dist.get_world_size() == 1
-    return is_alone or sync_group._ddp() is not None or any(fsdp_parameter_groups(model))
+    return is_alone() or sync_group._ddp() is not None or any(fsdp_parameter_groups(model))
 
 
 def _trains(optimizer: Optimizer, model: torch.nn.Module) -> bool:

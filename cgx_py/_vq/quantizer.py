@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._arguments import flag, real_number, whole_number
+from .._distributed.groups import is_alone
 from .._torch_compat.autograd import backward_id, eager, in_backward, unrecorded
 from . import codes
 from .statistics import Totals, usable
@@ -147,20 +147,16 @@ class VectorQuantizer(SyncedCodebook):
     @unrecorded()
     def _end_forward(self, counted: bool) -> None:
         sync_state = self._cgx
-        alone = not dist.is_initialized() or dist.get_world_size() == 1
-        if (
-            self.training
-            and alone
-            and not (sync_state.sync_group and sync_state.sync_group._claimed)
-        ):
+        is_claimed = sync_state.sync_group and sync_state.sync_group._claimed
+        if self.training and is_alone() and not is_claimed:
             self._replay.remember(self.codes)
-            totals = sync_state.statistics.local_totals(self._cgx_samples(), self.codes.device)
+            part = sync_state.statistics.local_part(self._cgx_samples(), self.codes.device)
             sync_state.clear()
-            self._cgx_update(totals)
-            return
-        self._replay.forget(self.training)
-        if self.training and not counted:
-            sync_state.note_forward()
+            self._cgx_read(part)
+        elif self.training:
+            self._replay.before = None
+            if not counted:
+                sync_state.note_forward()
 
     def _is_initialized(self) -> bool:
         return self._cgx.is_set(self.initialized)
@@ -175,7 +171,7 @@ class _Replay:
     """The codes from before a forward's own update, for activation checkpointing to repeat it."""
 
     def __init__(self) -> None:
-        self._codes: Tensor | None = None
+        self.before: Tensor | None = None
         self._updates = 0  # before the latest backward
         self._backward: int | None = None
 
@@ -184,14 +180,10 @@ class _Replay:
 
     def remember(self, current: Tensor) -> None:
         self._updates = self._updates + 1 if self._backward is None else 1
-        self._codes, self._backward = current.clone(), None
-
-    def forget(self, training: bool) -> None:
-        if training:
-            self._codes = None
+        self.before, self._backward = current.clone(), None
 
     def codes(self, current: Tensor) -> Tensor:
-        if self._codes is None:
+        if self.before is None:
             return current
         backward = backward_id()
         if backward == self._backward and self._updates > 1:
@@ -201,4 +193,4 @@ class _Replay:
                 "call codebooks.step() after backward"
             )
         self._backward = backward
-        return self._codes
+        return self.before

@@ -1,6 +1,5 @@
 """One codebook's statistics between two synced steps, and their place in the all-reduce."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -85,11 +84,8 @@ class CodebookStatistics:
         keys, order = keys.topk(min(samples, keys.size(1)), dim=1)
         self._drawn = _rows(vectors, order).masked_fill_(keys[..., None] < 0, 0), keys, offered
 
-    def shape(self, samples: int) -> tuple[int, int, int]:
-        return self.heads, self.size + samples, self.dim + 1
-
     def length(self, samples: int) -> int:
-        return math.prod(self.shape(samples))
+        return self.heads * (self.size + samples) * (self.dim + 1)
 
     def write(self, part: Tensor, rank: int, world: int) -> None:
         """Puts this rank's share into `part`, which is flat and zero.
@@ -113,7 +109,8 @@ class CodebookStatistics:
         samples = _rows(samples, (samples[..., -1] == 0).byte().argsort(dim=1, stable=True))
         return Totals(codes[..., -1], codes[..., :-1], samples[..., :-1], samples[..., -1])
 
-    def local_totals(self, samples: int, device: torch.device) -> Totals:
+    def local_part(self, samples: int, device: torch.device) -> Tensor:
+        """For a rank on its own."""
         part = torch.zeros(self.length(samples), dtype=torch.float32, device=device)
         self.write(part, 0, 1)
-        return self.read(part)
+        return part

@@ -43,16 +43,18 @@ def sync_codebooks(
     for module in synced_modules_of(model):
         if module._cgx.is_found and module._cgx.sync_group:  # the program's own call wins
             module._cgx.sync_group._release(module)
-    sync_group = _existing_sync_group(model, layers, when, group)
-    if sync_group is None:
-        if when == "forward" and not layers:
-            raise ValueError(
-                'when="forward" is for the layers of vector-quantize-pytorch, and this model has '
-                "none: leave it out"
-            )
+    modules = synced_modules_of(model)
+    if sync_group := next(iter(sync_groups_serving(modules)), None):
+        _check_second_call(sync_group, {*modules, *layers}, when, group)
+    elif when == "forward" and not layers:
+        raise ValueError(
+            'when="forward" is for the layers of vector-quantize-pytorch, and this model has '
+            "none: leave it out"
+        )
+    else:
         for layer in layers:
             library.adapt(layer, when)
-        sync_group = SyncGroup(synced_modules_of(model), when)
+        sync_group = SyncGroup(synced_modules_of(model))
     if not sync_group._modules:
         warnings.warn(
             f"sync_codebooks found no quantizer in this {type(model).__name__}: it knows "
@@ -64,31 +66,24 @@ def sync_codebooks(
     if ddp := sync_group._ddp():
         check_group(sync_group, ddp.process_group)
     if ddp := wrapper_of(model):
-        adopt(ddp, ddp.module)
+        adopt(ddp)
     return sync_group
 
 
-def _existing_sync_group(
-    model: torch.nn.Module,
-    layers: list[torch.nn.Module],
-    when: str,
-    group: dist.ProcessGroup | None,
-) -> SyncGroup | None:
-    modules = synced_modules_of(model)
-    sync_group = next(iter(sync_groups_serving(modules)), None)
-    if sync_group is None:
-        return None
-    if set(sync_group._modules) != {*modules, *layers}:
+def _check_second_call(
+    sync_group: SyncGroup, modules: set[torch.nn.Module], when: str, group: dist.ProcessGroup | None
+) -> None:
+    if set(sync_group._modules) != modules:
         raise ValueError(
             "some quantizers of this model are synced already, as part of another module: call "
             "sync_codebooks once, on the whole model, before wrapping it in DDP"
         )
-    if sync_group._when != when or (group and sync_group._own_group not in (None, group)):
+    first = "forward" if "forward" in sync_group._timings() else "step"
+    if first != when or (group and sync_group._own_group not in (None, group)):
         raise ValueError(
-            f'this model is synced already, with when="{sync_group._when}" and its group: a '
+            f'this model is synced already, with when="{first}" and its group: a '
             "second call cannot change either, so pass them to the first"
         )
-    return sync_group
 
 
 def sync_groups_for_hook(model: torch.nn.Module | None, named: SyncGroup | None) -> list[SyncGroup]:
@@ -102,7 +97,7 @@ def sync_groups_for_hook(model: torch.nn.Module | None, named: SyncGroup | None)
         wrappers = dict.fromkeys(filter(None, [wrapper_of(model), *map(ddp_in, model.modules())]))
         for ddp in wrappers:
             sync_found_layers(ddp.module, ddp.process_group, ddp.parameters_to_ignore)
-            adopt(ddp, ddp.module, aligns=False)
+            adopt(ddp, aligns=False)
         if not wrappers:
             sync_found_sharded_layers(model)
         found = sync_groups_of(model)

@@ -1,8 +1,8 @@
 """Reduces the statistics of a model's codebooks, once per synced step."""
 
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,13 +17,6 @@ from .._torch_compat.groups import is_destroyed
 from .synced_module import AccumulatingModule, SyncedModule
 
 
-class _Exchange(NamedTuple):
-    parts: Sequence[Tensor]  # of the buffer, one for each accumulator
-    work: dist.Work | None
-    start: list[tuple[Tensor, Tensor]]  # buffers, and what they must hold before the update
-    used: list[AccumulatingModule]  # by this rank's forwards
-
-
 class SyncGroup(Joinable):
     """The codebooks of one model. `cgx_py.sync_codebooks` makes it.
 
@@ -31,24 +24,20 @@ class SyncGroup(Joinable):
         steps: the synced steps so far, which seed quantize-dropout.
     """
 
-    def __init__(self, modules: Sequence[SyncedModule], when: str = "step") -> None:
+    def __init__(self, modules: Sequence[SyncedModule]) -> None:
         super().__init__()
         self.steps = 0
         self._modules = list(modules)
-        self._accumulators = [
-            module for module in modules if isinstance(module, AccumulatingModule)
-        ]
-        self._when = when
         self._given_group: dist.ProcessGroup | None = None
         self._aligned = False  # all ranks have started from the first rank's buffers
         self._claimed = False  # by a caller or a hook, who will make the steps
         self._hooked = False
         self._is_called = False  # the program calls step()
         self._is_ahead = False  # an optimizer has made the step that the program may yet call for
-        self._updates = 0  # unlike `steps`, never restored
+        self._updates = 0  # for the optimizers to go by; unlike `steps`, never restored
         self._joining = False
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
-        self._exchange: _Exchange | None = None
+        self._end_exchange: Callable[[], None] | None = None
         self._buckets: set[int] = set()  # of the running step, by their first parameter's id
         for number, module in enumerate(modules):
             module._cgx.sync_group, module._cgx.number = self, number
@@ -68,15 +57,11 @@ class SyncGroup(Joinable):
         if not (is_done or self._is_hooked()):
             self._step()
 
-    def _step_for_program(self) -> None:
-        self._is_ahead = True
-        self._step()
-
     def _step(self) -> None:
         ddp = self._ddp()
         if ddp and self._is_joining() and not ddp.require_forward_param_sync:
             # The last forward was under no_sync or no_grad. Joined ranks follow only synced ones.
-            if not any(module._cgx.unsynced.outside_no_sync for module in self._modules):
+            if not any(module._cgx.outside_no_sync for module in self._modules):
                 return
         elif self._is_joining() and not ddp:
             Join.notify_join_context(self)
@@ -85,7 +70,7 @@ class SyncGroup(Joinable):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For `Join([ddp, codebooks])`, which `ddp.join()` equals, or `Join([codebooks])`."""
-        return JoinHook() if self._ddp() else JoinedRankHook(self)
+        return JoinHook() if self._ddp() else JoinedRankHook([self], JoinHook())
 
     @property
     def join_device(self) -> torch.device:
@@ -120,21 +105,18 @@ class SyncGroup(Joinable):
 
     def _is_stepped(self) -> bool:
         """By a hook or the program, or else it needs no steps."""
-        return self._is_hooked() or self._is_called or self._when == "forward"
+        return self._is_hooked() or self._is_called or "step" not in self._timings()
 
-    def _is_found(self) -> bool:
-        return all(module._cgx.is_found for module in self._modules)
+    def _timings(self) -> set[str]:
+        return {module._cgx_when for module in self._modules}
+
+    def _accumulators(self) -> list[AccumulatingModule]:
+        return [module for module in self._modules if isinstance(module, AccumulatingModule)]
 
     def _release(self, module: SyncedModule) -> None:
         self._finish()
         self._modules.remove(module)
-        self._accumulators = [each for each in self._accumulators if each is not module]
         module._cgx.sync_group = None
-
-    def _split_off(self, module: SyncedModule) -> None:
-        """For one that it has released, and that now updates in each forward."""
-        own = SyncGroup([module], "forward")
-        own._wrapper, own._given_group = self._wrapper, self._given_group
 
     def _is_joining(self) -> bool:
         return self._joining and is_join_enabled(self._ddp() or self)
@@ -146,9 +128,6 @@ class SyncGroup(Joinable):
     def _device(self) -> torch.device:
         buffers = (buffer for module in self._modules for buffer in module.buffers())
         return next(buffers, torch.empty(0)).device
-
-    def _needs_group(self) -> bool:
-        return bool(self._accumulators) or self._when == "forward"
 
     def _group(self) -> dist.ProcessGroup | None:
         """None for a rank on its own. The first call may be collective."""
@@ -193,7 +172,7 @@ class SyncGroup(Joinable):
             return  # another model that shares the state
         self._hooked = True
         first = id(first_parameter)
-        if self._exchange is None or first in self._buckets:
+        if self._end_exchange is None or first in self._buckets:
             self._start()
         self._buckets.add(first)
         if may_be_last:
@@ -202,44 +181,44 @@ class SyncGroup(Joinable):
     def _start(self) -> None:
         self._finish()  # left over if a backward failed
         self._buckets.clear()
+        accumulators, work, start = self._accumulators(), None, []
         parts: Sequence[Tensor] = ()
-        work, start = None, []
-        if self._accumulators:
-            group, device = self._group(), self._accumulators[0]._cgx_device()
+        if accumulators:
+            group, device = self._group(), accumulators[0]._cgx_device()
             if not self._aligned:
                 start = self._receive_start(group)
             rank, world = (group.rank(), group.size()) if group else (0, 1)
-            lengths = [accumulator._cgx_length() for accumulator in self._accumulators]
+            lengths = [accumulator._cgx_length() for accumulator in accumulators]
             buffer = torch.zeros(sum(lengths), dtype=torch.float32, device=device)
             parts = buffer.split(lengths)
-            for accumulator, part in zip(self._accumulators, parts, strict=True):
+            for accumulator, part in zip(accumulators, parts, strict=True):
                 accumulator._cgx_write(part, rank, world)
             if group:
                 with exact():
                     work = dist.all_reduce(buffer, group=group, async_op=True)
-        used = [
-            accumulator for accumulator in self._accumulators if accumulator._cgx.unsynced.forwards
-        ]
+        used = [accumulator for accumulator in accumulators if accumulator._cgx.forwards]
         for module in self._modules:
             module._cgx.clear()
-        self._exchange = _Exchange(parts, work, start, used)
+
+        def end() -> None:
+            if work:
+                work.wait()
+            for own, received in start:
+                own.copy_(received)
+            for accumulator, part in zip(accumulators, parts, strict=True):
+                accumulator._cgx.stepped |= accumulator in used
+                device = accumulator._cgx_device()
+                with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                    accumulator._cgx_read(part.to(device))
+
+        self._end_exchange = end
 
     def _finish(self) -> None:
-        exchange, self._exchange = self._exchange, None
-        if exchange is None:
-            return
-        if exchange.work:
-            exchange.work.wait()
-        for buffer, received in exchange.start:
-            buffer.copy_(received)
-        for accumulator in exchange.used:
-            accumulator._cgx.stepped = True
-        for accumulator, part in zip(self._accumulators, exchange.parts, strict=True):
-            device = accumulator._cgx_device()
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                accumulator._cgx_read(part.to(device))
-        self.steps += 1
-        self._updates += 1
+        end, self._end_exchange = self._end_exchange, None
+        if end:
+            end()
+            self.steps += 1
+            self._updates += 1
 
 
 def sync_groups_serving(modules: Iterable[SyncedModule]) -> list[SyncGroup]:
@@ -248,23 +227,28 @@ def sync_groups_serving(modules: Iterable[SyncedModule]) -> list[SyncGroup]:
 
 
 class JoinedRankHook(JoinHook):
-    """Makes a joined rank take part in the other ranks' steps."""
+    """Makes a joined rank take part in the other ranks' steps, after what `first` does."""
 
-    def __init__(self, sync_group: SyncGroup) -> None:
-        if sync_group._when == "forward":
-            raise ValueError(
-                'Join cannot follow codebooks synced with when="forward", whose collectives run '
-                'inside each forward: use when="step", or drop Join and even out the batches'
-            )
-        self._sync_group = sync_group
-        sync_group._joining = True
+    def __init__(self, sync_groups: list[SyncGroup], first: JoinHook) -> None:
+        self._sync_groups, self._first = sync_groups, first
+        for each in sync_groups:
+            if "forward" in each._timings():
+                raise ValueError(
+                    'Join cannot follow codebooks synced with when="forward", whose collectives '
+                    'run inside each forward: use when="step", or drop Join and even out the '
+                    "batches"
+                )
+            each._joining = True
 
     def main_hook(self) -> None:
-        ddp = self._sync_group._ddp()
-        # DDP's own hook has just learnt whether the others sync in this iteration.
-        if not self._sync_group._hooked and (ddp is None or ddp.require_forward_param_sync):
-            self._sync_group._start()
-            self._sync_group._finish()
+        self._first.main_hook()
+        for each in self._sync_groups:
+            # DDP's own hook has just learnt whether the others sync in this iteration.
+            if not each._hooked and (not (ddp := each._ddp()) or ddp.require_forward_param_sync):
+                each._start()
+                each._finish()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._sync_group._joining = False
+        self._first.post_hook(is_last_joiner)
+        for each in self._sync_groups:
+            each._joining = False

@@ -55,10 +55,9 @@ class SyncedCodebook(AccumulatingModule):
         if not self.training or in_backward():
             return
         with unrecorded(), torch.autocast(vectors.device.type, enabled=False):
-            vectors, indices = vectors.detach().float().reshape(1, -1, self.dim), indices.flatten()
-            valid = statistics.usable(vectors, None if mask is None else mask.flatten()) & (
-                indices >= 0
-            )
+            indices = (indices if mask is None else indices.masked_fill(~mask, -1)).flatten()
+            vectors = vectors.detach().float().reshape(1, -1, self.dim)
+            valid = statistics.usable(vectors, indices >= 0)
             self._cgx.statistics.add(vectors, indices[None], valid)
             self._cgx.statistics.offer(vectors, valid, self._cgx_samples())
         self._cgx.note_forward()
@@ -89,5 +88,5 @@ class SyncedCodebook(AccumulatingModule):
     def _cgx_samples(self) -> int:
         return self.samples
 
-    def _cgx_update(self, totals: Totals) -> None:
-        self.update(statistics.Totals(*(each[0] for each in totals)))
+    def _cgx_read(self, part: Tensor) -> None:
+        self.update(statistics.Totals(*(each[0] for each in self._cgx.statistics.read(part))))

@@ -1,7 +1,8 @@
 """What a module needs in order to be served by a `SyncGroup`."""
 
+import warnings
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,10 @@ from .._distributed import wrappers
 from .._torch_compat.autograd import in_backward, unrecorded
 from .._torch_compat.modules import ObservedModule, own_buffers, version_of
 from . import codes
-from .statistics import CodebookStatistics, Totals
-from .unsynced_forwards import UnsyncedForwards
+from .statistics import CodebookStatistics
+
+# Forwards without a step. Long accumulation under no_sync is normal.
+_MOST_OUTSIDE_NO_SYNC, _MOST_FORWARDS = 50, 5000
 
 
 class Owner(Protocol):
@@ -25,43 +28,39 @@ class Owner(Protocol):
     def _in_no_sync(self) -> bool: ...
     def _group(self) -> dist.ProcessGroup | None: ...
     def _align(self, group: dist.ProcessGroup | None) -> None: ...
-    def _release(self, module: "SyncedModule") -> None: ...
-    def _split_off(self, module: "SyncedModule") -> None: ...
+    def _finish(self) -> None: ...
 
 
 class SyncState:
     """A module's passing state. In a copy or a pickle it starts afresh, and belongs to nobody."""
 
-    def __init__(self, shape: tuple[int, int, int] | None = None) -> None:
+    def __init__(self, shape: tuple[int, int, int] = (0, 0, 0)) -> None:
         wrappers.watch()  # for the one that will wrap its module
-        self._shape = shape
-        self.statistics = CodebookStatistics(*(shape or (0, 0, 0)))
+        self._shape, self.statistics = shape, CodebookStatistics(*shape)
         self.sync_group: Owner | None = None
         self.number = 0  # among the modules of `sync_group`
         # CGX found the layer, whose program counts on all that the library allows.
         self.is_found = False
         self.fingerprint: Tensor | None = None  # of the buffers, as the last step left them
-        self.distortion: Tensor | None = None  # each code's squared distances to its vectors
-        self.unsynced = UnsyncedForwards()
         self.stepped = False  # the codes have changed since the last forward
         self._known_set: tuple[int, int] | None = None
-        self._fitted = 0  # by an evaluation: 1; by a training forward: 2
-        # For a codebook that a residual stack shares: what the running forward has assigned so far,
-        # and how many layers each earlier forward had.
+        self._has_warned = False
+        # For a codebook that a residual stack shares: what the running forward has assigned so far.
         self.stack: list[tuple[Tensor, Tensor, Tensor]] | None = None
-        self.depths: list[int] = []
-        # For codes that FSDP shards: the parameter, and this rank's codes until k-means has run.
-        self.shards: Any = None
-        self.provisional: Tensor | None = None
+        self.shards: Any = None  # the parameter, for codes that FSDP shards
+        self.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SyncState, (self._shape,)
 
     def clear(self) -> None:
+        """All that the forwards have left since the last step."""
         self.statistics.clear()
-        self.unsynced.clear()
-        self.depths.clear()
-        self._fitted, self.provisional, self.distortion = 0, None, None
+        self.forwards = self.outside_no_sync = 0
+        self.depths: list[int] = []  # of each forward's stack
+        self.distortion: Tensor | None = None  # each code's squared distances to its vectors
+        self.provisional: Tensor | None = None  # this rank's codes, until k-means has run
+        self._fitted = 0  # by an evaluation: 1; by a training forward: 2
 
     def begin_forward(self) -> None:
         if self.stepped and in_backward() and not self.is_found:
@@ -74,7 +73,18 @@ class SyncState:
 
     def note_forward(self) -> None:
         """For one that leaves something to reduce."""
-        self.unsynced.note(in_no_sync=bool(self.sync_group and self.sync_group._in_no_sync()))
+        self.forwards += 1
+        self.outside_no_sync += not (self.sync_group and self.sync_group._in_no_sync())
+        many = self.outside_no_sync >= _MOST_OUTSIDE_NO_SYNC or self.forwards >= _MOST_FORWARDS
+        if many and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"a quantizer has run {self.forwards} training forwards and nothing has reduced "
+                "its statistics, so its codebook is not learning. Without a hook or an optimizer "
+                "to follow, call cgx_py.register(ddp), or call step() on the result of "
+                "cgx_py.sync_codebooks(model) whenever the codes should move",
+                stacklevel=1,
+            )
 
     def is_set(self, flag: Tensor) -> bool:
         """Reading a flag makes the host wait for a GPU, so a set one is read only if it changes."""
@@ -103,11 +113,8 @@ class SyncState:
         self._fitted = level
         # With a code per vector, the next layer of a residual stack would see only zeros.
         distinct = max(1, min(size, found // 4))
-        _, _, samples, weights = self.statistics.local_totals(found, vectors.device)
-        heads = zip(samples, weights, strict=True)
-        means = torch.stack(
-            [codes.kmeans(*head, distinct, iterations, cosine)[0] for head in heads]
-        )
+        totals = self.statistics.read(self.statistics.local_part(found, vectors.device))
+        means, _ = codes.kmeans_by_head(totals, found, distinct, iterations, cosine)
         return means[:, torch.arange(size, device=means.device) % distinct]
 
 
@@ -115,6 +122,7 @@ class SyncedModule(ObservedModule):
     """A module whose own buffers are the same on all ranks without DDP's broadcast."""
 
     _cgx: SyncState
+    _cgx_when: ClassVar[str] = "step"  # or "forward", as for `sync_codebooks`
 
     def _cgx_fp32_buffers(self) -> Iterable[str]:
         return ()
@@ -143,9 +151,6 @@ class AccumulatingModule(SyncedModule):
         """How many the next step draws. The same on all ranks."""
         raise NotImplementedError
 
-    def _cgx_update(self, totals: Totals) -> None:
-        raise NotImplementedError
-
     def _cgx_length(self) -> int:
         return self._cgx.statistics.length(self._cgx_samples())
 
@@ -153,4 +158,5 @@ class AccumulatingModule(SyncedModule):
         self._cgx.statistics.write(part, rank, world)
 
     def _cgx_read(self, part: Tensor) -> None:
-        self._cgx_update(self._cgx.statistics.read(part))
+        """Updates the codebook from the sum of all ranks' parts."""
+        raise NotImplementedError

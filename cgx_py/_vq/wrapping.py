@@ -31,10 +31,7 @@ def synced_modules_of(model: torch.nn.Module) -> list[SyncedModule]:
 def sync_groups_of(model: torch.nn.Module) -> list[SyncGroup]:
     """All that serve `model`. Modules that had none get one between them."""
     modules = synced_modules_of(model)
-    loose = [module for module in modules if module._cgx.sync_group is None]
-    for when in ("step", "forward"):
-        if chosen := [module for module in loose if library.timing_of(module) == when]:
-            SyncGroup(chosen, when)
+    SyncGroup([module for module in modules if module._cgx.sync_group is None])
     found = sync_groups_serving(modules)
     for sync_group in found:
         watch(sync_group, model)
@@ -54,17 +51,15 @@ def check_group(sync_group: SyncGroup, of_ddp: dist.ProcessGroup) -> None:
         )
 
 
-def adopt(ddp: DistributedDataParallel, model: torch.nn.Module, aligns: bool = True) -> None:
+def adopt(ddp: DistributedDataParallel, aligns: bool = True) -> None:
     """With `aligns`, the first call for a model with codebooks is collective. Without it, their
     first step aligns the ranks."""
-    found = sync_groups_of(model)
+    found = sync_groups_of(ddp.module)
     for sync_group in found:
-        if sync_group._ddp() is ddp:
+        if (other := sync_group._ddp()) is ddp:
             continue
-        if (other := sync_group._ddp()) and set(synced_modules_of(other)) != set(
-            synced_modules_of(model)
-        ):
-            if sync_group._is_found():
+        if other and set(synced_modules_of(other)) != set(synced_modules_of(ddp)):
+            if all(module._cgx.is_found for module in sync_group._modules):
                 continue  # the other wrapper makes its steps
             raise ValueError(
                 "two DDP wrappers hold quantizers that one sync_codebooks call covers, but each "
@@ -74,22 +69,26 @@ def adopt(ddp: DistributedDataParallel, model: torch.nn.Module, aligns: bool = T
         sync_group._wrapper = weakref.ref(ddp)
         sync_group._hooked = sync_group._joining = sync_group._aligned = False
         if aligns:
-            group = sync_group._needs_group() and sync_group._group()
-            sync_group._align(group or ddp.process_group)
+            communicates = sync_group._accumulators() or "forward" in sync_group._timings()
+            sync_group._align(sync_group._group() if communicates else ddp.process_group)
         for module in sync_group._modules:
             module._cgx.clear()
     if found:
         # The broadcast before each forward would hang a rank that evaluates alone.
         names = {
             f"{path}.{name}".removeprefix(".")
-            for path, module in model.named_modules(remove_duplicate=False)
-            if isinstance(module, SyncedModule)
-            if not (module._cgx.is_found and library.timing_of(module) == "forward")
+            for path, module in ddp.module.named_modules(remove_duplicate=False)
+            if isinstance(module, SyncedModule) and not _needs_broadcast(module)
             for name in own_buffers(module)
         }
         ddp.parameters_to_ignore = _Ignored(ddp.parameters_to_ignore, names)
         list_buffers_again(ddp)
         ddp.join_hook = _JoinWithCodebooks(ddp)  # type: ignore[method-assign]
+
+
+def _needs_broadcast(module: SyncedModule) -> bool:
+    """Its program counts on all that the library allows, and it updates in each forward."""
+    return module._cgx.is_found and module._cgx_when == "forward"
 
 
 class _Ignored(set[str]):
@@ -104,19 +103,6 @@ class _Ignored(set[str]):
         return set, (sorted(self - self._added),)
 
 
-class _InTurn(JoinHook):
-    def __init__(self, hooks: list[JoinHook]) -> None:
-        self._hooks = hooks
-
-    def main_hook(self) -> None:
-        for hook in self._hooks:
-            hook.main_hook()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        for hook in self._hooks:
-            hook.post_hook(is_last_joiner)
-
-
 class _JoinWithCodebooks:
     """Stands in for one wrapper's `join_hook`, so that `ddp.join()` covers `codebooks.step()`."""
 
@@ -126,29 +112,22 @@ class _JoinWithCodebooks:
     def __call__(self, **kwargs: Any) -> JoinHook:
         ddp = self._ddp()
         assert ddp
-        hooks: list[JoinHook] = []
-        for sync_group in sync_groups_of(ddp.module):
-            if sync_group._when == "forward" and sync_group._is_found():
-                _give_back(sync_group)
-                adopt(ddp, ddp.module, aligns=False)
-            elif sync_group._ddp() is ddp:
-                hooks.append(JoinedRankHook(sync_group))
-        return _InTurn([type(ddp).join_hook(ddp, **kwargs), *hooks])
+        if layers := list(filter(_needs_broadcast, synced_modules_of(ddp))):
+            warnings.warn(
+                "Join cannot follow quantizers whose options make them communicate in each "
+                "forward, so CGX leaves those to the library and to DDP's broadcast from now on",
+                stacklevel=1,
+            )
+            for layer in layers:
+                library.restore(layer)
+            adopt(ddp, aligns=False)
+        own = [each for each in sync_groups_of(ddp.module) if each._ddp() is ddp]
+        return JoinedRankHook(own, type(ddp).join_hook(ddp, **kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         ddp = self._ddp()
         assert ddp
         return functools.partial, (type(ddp).join_hook, ddp)
-
-
-def _give_back(sync_group: SyncGroup) -> None:
-    warnings.warn(
-        "Join cannot follow quantizers whose options make them communicate in each forward, so CGX "
-        "leaves those to the library and to DDP's broadcast from now on",
-        stacklevel=1,
-    )
-    for layer in list(sync_group._modules):
-        library.restore(layer)
 
 
 def _check_groups(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
@@ -160,7 +139,7 @@ def _on_new_wrapper(ddp: DistributedDataParallel, origin: Origin) -> None:
     """Only the wrapper knows the group and the buffers' full names, and a rank without batches
     never runs a forward that could find it."""
     if origin != Origin.COPIED:
-        adopt(ddp, ddp.module)
+        adopt(ddp)
 
 
 wrappers.before_new.append(_check_groups)

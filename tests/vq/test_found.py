@@ -21,6 +21,7 @@ from cgx_py._run.attach import attach
 from tests.support.models import shard
 from tests.support.ranks import run_ranks
 from tests.support.vq.models import (
+    CODES,
     DIM,
     AutoEncoder,
     as_bytes,
@@ -197,6 +198,13 @@ def what_the_library_allows(rank, expected):
     model, ddp = wrapped()
     model.quantizer.forward = functools.partial(model.quantizer.forward, ema_update_weight=1.0)
     assert_close(train(model, ddp), expected)
+
+    model, other = unsynced(), unsynced(manual_ema_update=True).quantizer  # one of each timing
+    model.encoder = torch.nn.Sequential(model.encoder, other)
+    other.register_forward_hook(lambda _, inputs, output: inputs[0])
+    assert_close(train(model, DistributedDataParallel(model)), expected)
+    assert other._codebook.cluster_size.sum() > CODES
+    assert_same_on_all_ranks(buffers(other))
 
     model, ddp = wrapped(sampled=True)
     expire = functools.partial(model.quantizer.expire_codes_, torch.randn(1, 9, DIM) + rank)

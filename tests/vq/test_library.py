@@ -14,8 +14,10 @@ import cgx_py
 from tests.support.ranks import random_values, raw, run_command
 from tests.support.vq.models import (
     DIM,
+    AutoEncoder,
     as_bytes,
     assert_close,
+    batch,
     buffers,
     expiry,
     library,
@@ -92,6 +94,18 @@ def test_an_update_in_the_forward_of_one_process_has_the_stock_bits():
             layer(vectors(step, 2))  # fewer than the dead codes
         results.append(as_bytes(layer.state_dict()))
     assert results[0] == results[1]
+
+
+def test_an_own_quantizer_beside_layers_that_update_in_the_forward_follows_the_optimizer():
+    results = []
+    for beside, when in (([], "step"), ([make_quantizer("euclidean")], "forward")):
+        model = AutoEncoder("own")
+        start, optimizer = as_bytes(buffers(model)), torch.optim.SGD(model.parameters(), 0.1)
+        cgx_py.sync_codebooks(both := nn.ModuleList([model, *beside]), when=when)
+        both[0](batch(0)).backward()
+        optimizer.step()
+        results.append(as_bytes(buffers(model)))
+    assert results[0] == results[1] != start
 
 
 def test_the_first_forward_leaves_residuals_for_the_next_layer_to_learn():

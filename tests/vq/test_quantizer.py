@@ -197,7 +197,7 @@ def test_the_sample_is_uniform_even_for_equal_vectors():
     statistics = CodebookStatistics(1, 1, 2)
     x = torch.stack([torch.arange(4000.0), -torch.arange(4000.0)], 1)  # every sum is 0
     statistics.offer(x[None], torch.ones(1, 4000, dtype=torch.bool), 400)
-    drawn = statistics.local_totals(400, x.device).samples[0, :, 0]
+    drawn = statistics.read(statistics.local_part(400, x.device)).samples[0, :, 0]
     assert drawn.histc(4, 0, 4000).min() > 75
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ..._torch_compat.modules import own_buffers
 from ..synced_module import SyncState
 from . import checks, layers, per_forward, per_step
 
@@ -40,10 +39,6 @@ def _library_class(cls: type) -> type | None:
 def _layers_in(model: torch.nn.Module) -> list[tuple[str, Any, type]]:
     found = ((*each, _library_class(_own_class(each[1]))) for each in model.named_modules())
     return [(path, module, cls) for path, module, cls in found if cls]
-
-
-def timing_of(module: torch.nn.Module) -> str:
-    return module._cgx_when if isinstance(module, layers.Layer) else "step"
 
 
 def find_layers(model: torch.nn.Module, when: str) -> list[torch.nn.Module]:
@@ -89,11 +84,13 @@ def _adapted_class(cls: type, when: str) -> type:
 
 
 def adapt(layer: Any, when: str, is_found: bool = False) -> None:
-    shards = layer._cgx.shards if isinstance(layer, layers.Layer) else None
+    """One that was adapted before keeps its `SyncGroup` and its shards."""
     layer.__class__ = _adapted_class(_own_class(layer), when)
-    layer._cgx = SyncState(tuple(layer.embed.shape) if isinstance(layer, layers.Codebook) else None)
-    layer._cgx.is_found, layer._cgx.shards = is_found, shards
-    layer._cgx_after_cast(own_buffers(layer))
+    if not hasattr(layer, "_cgx"):
+        is_codebook = isinstance(layer, layers.Codebook)
+        layer._cgx = SyncState(tuple(layer.embed.shape)) if is_codebook else SyncState()
+    layer._cgx.is_found = is_found
+    layer._cgx_after_load()
 
 
 def adapt_found(outermost: torch.nn.Module) -> str:

@@ -40,7 +40,6 @@ class Layer(SyncedModule):
 
     _cgx_class: ClassVar[type]  # the instance's own, which may be the user's subclass
     _cgx_library_class: ClassVar[Any]
-    _cgx_when: ClassVar[str]
 
     if TYPE_CHECKING:
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._distributed.exact import exact, side_group
+from ..._distributed.groups import is_alone
 from ..._reroute import rerouted
 from ..._torch_compat.autograd import eager, in_backward
 from ..statistics import usable
@@ -55,8 +56,7 @@ class _Routed(layers.Layer):
     def _cgx_peers(self) -> _OnGroup:
         if sync_group := self._cgx.sync_group:
             return _OnGroup(sync_group._group())
-        several = dist.is_initialized() and dist.get_world_size() > 1
-        return _OnGroup(side_group() if several else None)
+        return _OnGroup(None if is_alone() else side_group())
 
     def _cgx_names(self) -> dict[str, object]:
         peers = self._cgx_peers()

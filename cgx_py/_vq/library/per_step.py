@@ -67,33 +67,22 @@ class Codebook(layers.Codebook, AccumulatingModule):
 
     @eager
     def update_codebook(
-        self,
-        flatten: Tensor,
-        embed_onehot: Tensor,
-        mask: Tensor | None = None,
-        ema_update_weight: object = None,
-        accum_ema_update: bool = False,
-        ema_update: bool | None = None,
+        self, flatten: Tensor, embed_onehot: Tensor, mask: Tensor | None = None, **options: Any
     ) -> None:
         for name, given in (
-            ("ema_update_weight", ema_update_weight is not None),
-            ("accum_ema_update", accum_ema_update),
-            ("ema_update", ema_update not in (None, self.ema_update)),
+            ("ema_update_weight", options.get("ema_update_weight") is not None),
+            ("accum_ema_update", options.get("accum_ema_update")),
+            ("ema_update", options.get("ema_update") not in (None, self.ema_update)),
         ):
-            if given and self._cgx.is_found:
-                self._cgx_follow_forwards()
-                self.init_embed_(flatten, mask)
-                self.update_codebook(
-                    flatten,
-                    embed_onehot,
-                    mask,
-                    ema_update_weight=ema_update_weight,
-                    accum_ema_update=accum_ema_update,
-                    ema_update=ema_update,
-                )
-                return
-            if given:
+            if given and not self._cgx.is_found:
                 raise ValueError(f"a forward's {name} cannot wait for the step: {USE_FORWARD}")
+            if given:  # which shows only now that the layer needs when="forward"
+                if self._cgx.sync_group:
+                    self._cgx.sync_group._finish()
+                self._cgx_adapt("forward", is_found=True)
+                self.init_embed_(flatten, mask)
+                self.update_codebook(flatten, embed_onehot, mask, **options)
+                return
         if in_backward() or not (self.ema_update or self.has_dead_code_replacement):
             return
         with unrecorded(), torch.autocast(flatten.device.type, enabled=False):
@@ -103,14 +92,6 @@ class Codebook(layers.Codebook, AccumulatingModule):
                 self._cgx_count([counted])
             else:
                 self._cgx.stack.append(counted)
-
-    def _cgx_follow_forwards(self) -> None:
-        """A forward's arguments show only now that the layer needs when="forward"."""
-        sync_group = self._cgx.sync_group
-        assert sync_group
-        sync_group._release(self)
-        self._cgx_adapt("forward", is_found=True)
-        sync_group._split_off(self)
 
     def update_ema(self) -> None:
         if self._cgx.stack is None:
@@ -217,13 +198,10 @@ class Codebook(layers.Codebook, AccumulatingModule):
                 found,
                 self.codebook_size,
             )
-        samples = totals.samples[:, :found]
         options = self.codebook_size, self.kmeans_iters, self.use_cosine_sim
-        heads = zip(samples, totals.weights[:, :found], strict=True)
-        fitted = zip(*(codes.kmeans(*head, *options) for head in heads), strict=True)
-        means, counts = (torch.stack(each) for each in fitted)
+        means, counts = codes.kmeans_by_head(totals, found, *options)
         names = {"kmeans": lambda *args, **kwargs: (means, counts), "logger": _Quiet()}
-        self._cgx_call("init_embed_", names, samples)
+        self._cgx_call("init_embed_", names, totals.samples[:, :found])
         if self.ema_update or self.has_dead_code_replacement:
             self._cgx_average(counts, means * counts[..., None], self.decay)
             self._cgx_expire(totals)
