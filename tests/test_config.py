@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import cgx_py
 from cgx_py import _C, _config
-from tests.support.ranks import ROOT, run_command
+from cgx_py._cli.main import main
+from tests.support.ranks import ROOT
 
 BITS = "CGX_COMPRESSION_QUANTIZATION_BITS"
 CODEC = "CGX_COMPRESSION_CODEC"
@@ -230,14 +231,18 @@ def test_any_text_is_read_as_python_would_or_refused(key, typed):
     assert float(value.text) == float(bare) if bare else value.source == _C.Source.default
 
 
-def test_info_shows_the_build_and_the_settings():
-    out = run_command(sys.executable, "-m", "cgx_py", "info", env={BUCKET: "'64'"}).stdout
+def test_info_shows_the_build_and_the_settings(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["cgx_py", "info"])
+    monkeypatch.setenv(BUCKET, "'64'")
+    main()
+    out = capsys.readouterr().out
     assert re.search(rf"CPU kernels +{_C.supported_isas()[0]}", out)
     assert re.search(
         rf"{BITS} +4 +4 +32\n.*\n.*\n{CODEC} +maxmin +maxmin +maxmin\n{BUCKET} +64\*", out
     )
-    failed = run_command(sys.executable, "-m", "cgx_py", "info", env={BITS: "four"}, check=False)
-    assert failed.returncode == 1 and failed.stderr.startswith(f'error: {BITS}="four"')
+    monkeypatch.setenv(BITS, "four")
+    with pytest.raises(SystemExit, match=f'^error: {BITS}="four"'):
+        main()
 
 
 def settings_table():

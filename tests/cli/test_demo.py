@@ -1,9 +1,11 @@
 """`python -m cgx_py demo`."""
 
 import re
+import sys
 
 import pytest
 
+from cgx_py._cli.main import main
 from tests.support.ranks import python
 
 
@@ -13,5 +15,9 @@ def test_demo():
     (exact_loss, exact_sent), (loss, sent) = (map(float, row[1:]) for row in rows)
     assert exact_loss < 4 and loss == pytest.approx(exact_loss, rel=0.02)
     assert exact_sent > 7 * sent
-    refused = python("-m", "cgx_py", "demo", "--bits", 9, check=False)
-    assert refused.returncode == 1 and 'bits="9": expected 1 to 8' in refused.stderr
+
+
+def test_bad_bits_are_refused(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["cgx_py", "demo", "--bits", "9"])
+    with pytest.raises(SystemExit, match='error: bits="9": expected 1 to 8'):
+        main()

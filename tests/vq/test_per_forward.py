@@ -24,6 +24,7 @@ from tests.support.vq.training import BITS
 
 library()
 SGD = functools.partial(torch.optim.SGD, lr=0.5)
+WORLDS = pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.long), 3])
 SAMPLED = {"kmeans_init": True, **expiry()}
 LAYERS = [
     ("euclidean", SAMPLED),
@@ -55,7 +56,7 @@ def run_layers(rank, world, synced):
     return results
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@WORLDS
 def test_it_has_the_bits_of_the_stock_library_on_an_exact_group(world):
     stock = run_ranks(run_layers, world, False, backend="gloo")
     assert run_ranks(run_layers, world, True, env=BITS) == stock
@@ -82,7 +83,7 @@ def bad_batches(rank, world):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("world", [2, 3])
+@WORLDS
 def test_masked_ranks_do_not_hang_and_nan_stays_out(world):
     first, *others = run_ranks(bad_batches, world, env=BITS, group_timeout=20)
     assert all(other == first for other in others)

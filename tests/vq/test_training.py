@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.ranks import raw, run_ranks
 from tests.support.vq.models import AutoEncoder, as_bytes, assert_close, batch, library
-from tests.support.vq.training import assert_matches_one_process, every_setup, run, train
+from tests.support.vq.training import any_setup, assert_matches_one_process, every_setup, run, train
 
 WITH_CODEBOOKS = [
     *("own", "euclidean", "cosine", "heads", "separate"),
@@ -27,7 +27,7 @@ def check(world, way, runs):
 
 
 @pytest.mark.any_device
-@every_setup
+@any_setup
 def test_every_kind_matches_one_process(world, way):
     check(world, way, [run(kind) for kind in WITH_CODEBOOKS + WITHOUT_CODEBOOKS])
 
@@ -123,7 +123,7 @@ def test_kmeans_covers_the_vectors_of_every_rank(world, way):
             assert (layer(vectors[None])[0] - vectors).square().mean() < 0.5
 
 
-@every_setup
+@any_setup
 def test_dropout_agrees_between_ranks_and_varies_between_steps(world, way):
     def depths(rank):
         return [int((indices[0, 0] >= 0).sum()) for indices in rank["indices"]]
@@ -138,7 +138,7 @@ def repeated(options, steps, rank, world, forwards=1):
 
 
 @pytest.mark.any_device
-@every_setup
+@any_setup
 def test_activation_checkpointing_changes_nothing(world, way):
     def results(reentrant):
         """On a new group, since the backend's rounding depends on how many calls came before."""
@@ -159,7 +159,7 @@ def test_activation_checkpointing_changes_nothing(world, way):
 
 
 @pytest.mark.any_device
-@every_setup
+@any_setup
 def test_low_precision_trains_with_fp32_statistics(world, way):
     kinds = WITH_CODEBOOKS + WITHOUT_CODEBOOKS
     runs = [

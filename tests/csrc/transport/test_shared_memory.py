@@ -81,18 +81,18 @@ def small_then_large(rank, world):
     return socket_bytes_of_a_call(), socket_bytes_of_a_call()
 
 
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [("size=512k", "/dev/shm has no room for"), ("ro", "cannot share memory.*Read-only")],
-)
-def test_a_small_or_unusable_dev_shm_falls_back_to_gloo(options, warning):
+def on_a_bad_dev_shm():
+    """In a mount namespace of its own."""
+    for options in ("size=512k", "ro"):
+        run_command("mount", "-t", "tmpfs", "-o", options, "none", "/dev/shm")
+        assert min(map(min, run_ranks(small_then_large, 2))) > 2e6
+
+
+def test_a_small_or_unusable_dev_shm_falls_back_to_gloo():
     if subprocess.run("unshare -rm true", shell=True).returncode != 0:
         pytest.skip("needs user namespaces")
-    program = (
-        f"from tests.support.ranks import run_ranks; from {__name__} import small_then_large; "
-        "assert min(map(min, run_ranks(small_then_large, 2))) > 2e6"
-    )
-    mounted = f'mount -t tmpfs -o {options} none /dev/shm && exec "$@"'
-    command = ["unshare", "-rm", "sh", "-c", mounted, "-", sys.executable, "-c", program]
+    program = f"from {__name__} import on_a_bad_dev_shm; on_a_bad_dev_shm()"
+    command = ["unshare", "-rm", sys.executable, "-c", program]
     errors = run_command(*command, env={"PYTHONPATH": str(ROOT)}).stderr
-    assert len(re.findall(warning, errors)) == 2  # once on each rank
+    found = re.findall("(/dev/shm has no room for)|cannot share memory.*Read-only", errors)
+    assert list(map(bool, found)) == [True, True, False, False]  # once on each rank

@@ -15,15 +15,19 @@ from tests.support.vq.models import AutoEncoder, as_bytes, assert_close, batch, 
 
 BITS = {"CGX_COMPRESSION_QUANTIZATION_BITS": "2"}
 
-every_setup = pytest.mark.parametrize(
-    ("world", "way"),
-    [
-        (2, "hook"),
-        (3, "backend"),
-        pytest.param(3, "hook", marks=pytest.mark.long),
-        pytest.param(2, "backend", marks=pytest.mark.long),
-    ],
-)
+
+def _setups(*usual):
+    """The others are `long`."""
+    marked = [
+        pytest.param(*each, marks=() if each in usual else pytest.mark.long)
+        for each in ((2, "hook"), (3, "backend"), (3, "hook"), (2, "backend"))
+    ]
+    return pytest.mark.parametrize(("world", "way"), marked)
+
+
+every_setup = _setups((2, "hook"), (3, "backend"))
+# For what depends on neither the number of ranks nor on who has registered the hook.
+any_setup = _setups((2, "hook"))
 
 
 def on_ranks(function, world, way, *args):
