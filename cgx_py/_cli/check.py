@@ -1,6 +1,7 @@
 """Runs the smoke test on local ranks, with timeouts, and says whether this machine is ready."""
 
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,7 +26,8 @@ TIMEOUT, _BUILD_FACTOR = 60, 5
 _FORMAT_VERSION = 1
 
 
-class _Outcome(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
     passed: bool
     detail: str
     timed_out: bool = False
@@ -104,7 +106,7 @@ def run(device: str | None, timeout: int, path: Path | None) -> bool:
         for step in smoke.steps_for(kind):
             factor = _BUILD_FACTOR if step.name == "build" else 1
             outcome = _run_step(step, ranks, factor * timeout)
-            rows.append({"step": step.name, **outcome._asdict()})
+            rows.append({"step": step.name, **vars(outcome)})
             record(f"{step.name:9}{'ok' if outcome.passed else 'FAILED':8}{outcome.detail}")
             if not outcome.passed:
                 wait_longer = "If the machine is busy, raise --timeout. If not: "

@@ -1,5 +1,6 @@
 """Carries a group's compressed messages over MPI, through mpi4py."""
 
+import importlib
 import os
 import signal
 import sys
@@ -28,20 +29,14 @@ _patience: list[int] = []
 _LEAST_PATIENCE, _MOST_PATIENCE = 2, 30
 
 
-def _import_without_starting() -> Any:
-    import mpi4py
-
-    if "mpi4py.MPI" not in sys.modules:
-        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
-    from mpi4py import MPI
-
-    return MPI
-
-
 def load() -> Any:
     """Returns mpi4py.MPI. The first call starts MPI, which all of the job's processes must do."""
     try:
-        mpi = _import_without_starting()
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:  # whose import would start it
+            mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+        mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
         cause = str(error).partition("\n")[0]
         raise ImportError(f"cgx_py cannot use MPI ({cause}): run {INSTALL}") from error

@@ -25,9 +25,8 @@ def coding_threads(neighbours: int) -> int:
     with contextlib.suppress(ValueError):  # variables that whatever started this group did not need
         place = find_place(os.environ)
         local_size = place.local_size if place.launcher else None
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    own = min(allowed, cores // (local_size or _most_neighbours))
+    share = (os.cpu_count() or 1) // (local_size or _most_neighbours)
+    own = min(len(os.sched_getaffinity(0)), share)
     return max(1, min(max(own // 2, own - torch.get_num_threads()), _MOST_THREADS))
 
 

@@ -16,8 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 from .._torch_compat.ddp import Hook, Origin, hook_states, patch_ddp
 from .._torch_compat.modules import plain_name
 
-# Called with the model and the group that a wrapper is about to get, which they may refuse.
-before_new: list[Callable[[torch.nn.Module, torch.distributed.ProcessGroup], None]] = []
 # Called for each new wrapper.
 on_new: list[Callable[[DistributedDataParallel, Origin], None]] = []
 # Called with each state and hook, until one returns that it has registered them.
@@ -32,7 +30,7 @@ _wrappers = collections.ChainMap(_late, _early)
 @functools.cache
 def watch() -> None:
     """For a program that has begun to use a hook, a "cgx" group or synced codebooks."""
-    patch_ddp(_check_new, _note_new, _note_hook)
+    patch_ddp(_note_new, _note_hook)
     for each in gc.get_objects() if torch.distributed.is_initialized() else ():
         if issubclass(type(each), DistributedDataParallel) and hasattr(each, "module"):
             remember(each)
@@ -41,11 +39,6 @@ def watch() -> None:
 def remember(ddp: DistributedDataParallel, is_new: bool = False) -> None:
     names = {id(each): plain_name(name) for name, each in ddp.module.named_parameters()}
     (_late if is_new or ddp in _late else _early)[ddp] = names
-
-
-def _check_new(model: torch.nn.Module, group: torch.distributed.ProcessGroup) -> None:
-    for check in before_new:
-        check(model, group)
 
 
 def _note_new(ddp: DistributedDataParallel, origin: Origin) -> None:

@@ -237,8 +237,8 @@ class ModelAverager(averagers.ModelAverager):
         means, reductions = {}, []
         for is_whole in (True, False):
             for bucket in _buckets(layer for layer in own if (layer in whole) == is_whole):
-                like, lengths = _real(bucket[0].parameter), [layer.length for layer in bucket]
-                buffer = like.new_empty(sum(lengths))
+                like, lengths = bucket[0].parameter, [layer.length for layer in bucket]
+                buffer = like.new_empty(sum(lengths), dtype=like.dtype.to_real())
                 for layer, flat in zip(bucket, buffer.split(lengths), strict=True):
                     part, last = layer.shaped(flat), layer.parameter
                     part = torch.view_as_complex(part) if last.is_complex() else part
@@ -284,10 +284,6 @@ def _trained(params: Iterable[Any]) -> list[Tensor]:
 def _local(parameter: Tensor) -> Tensor:
     """This rank's shard of a DTensor."""
     return parameter.to_local() if hasattr(parameter, "to_local") else parameter
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _buckets(layers: Iterable[Layer]) -> Iterator[list[Layer]]:

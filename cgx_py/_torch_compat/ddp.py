@@ -83,14 +83,12 @@ class Origin(enum.Enum):
 
 
 def patch_ddp(
-    before_new: Callable[[nn.Module, dist.ProcessGroup], None],
     on_new: Callable[[DistributedDataParallel, Origin], None],
     on_hook: Callable[[DistributedDataParallel, object, Hook], bool],
 ) -> None:
     """torch's hook for new submodules would come before the reducer exists, and misses copies.
 
     Args:
-        before_new: gets a constructor's module and group, before that waits for other ranks.
         on_new: follows each construction or copy.
         on_hook: first gets each state and hook, and returns whether it has registered them. For a
             built-in hook it gets the twin in Python.
@@ -105,13 +103,8 @@ def patch_ddp(
     }
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        given: Any = dict(zip(names, args, strict=False)) | kwargs
-        module, group = given.get("module"), given.get("process_group") or dist.group.WORLD
-        has_mesh = given.get("device_mesh") is not None
-        if isinstance(module, nn.Module) and isinstance(group, dist.ProcessGroup) and not has_mesh:
-            before_new(module, group)
         init(self, *args, **kwargs)
-        syncs = given.get("init_sync", True)
+        syncs = (dict(zip(names, args, strict=False)) | kwargs).get("init_sync", True)
         on_new(self, Origin.CONSTRUCTED if syncs else Origin.WITHOUT_INIT_SYNC)
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:

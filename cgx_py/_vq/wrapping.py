@@ -130,11 +130,6 @@ class _JoinWithCodebooks:
         return functools.partial, (type(ddp).join_hook, ddp)
 
 
-def _check_groups(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
-    for sync_group in sync_groups_serving(synced_modules_of(model)):
-        check_group(sync_group, group)
-
-
 def _on_new_wrapper(ddp: DistributedDataParallel, origin: Origin) -> None:
     """Only the wrapper knows the group and the buffers' full names, and a rank without batches
     never runs a forward that could find it."""
@@ -142,5 +137,4 @@ def _on_new_wrapper(ddp: DistributedDataParallel, origin: Origin) -> None:
         adopt(ddp)
 
 
-wrappers.before_new.append(_check_groups)
 wrappers.on_new.append(_on_new_wrapper)

@@ -76,14 +76,13 @@ def test_joining():
 
 @tries("Hook", "hooks_of", "set_hook", "Origin", "patch_ddp")
 def test_replacing_hooks():
-    groups, made, hooked, calls = [], [], [], []
+    made, hooked, calls = [], [], []
 
     def hook(state, bucket):
         calls.append(state)
         return noop_hook(None, bucket)
 
     compat.patch_ddp(
-        lambda module, group: groups.append(group),
         lambda *new: made.append(new),
         lambda ddp, state, hook: hooked.append(hook) or ddp is made[0][0],
     )
@@ -101,10 +100,7 @@ def test_replacing_hooks():
     assert not compat.hooks_of(copied)
     copied.register_comm_hook(None, hook)
     assert compat.hooks_of(copied) == [hook]
-    DistributedDataParallel(
-        nn.Linear(1, 1), init_sync=False, process_group=(own := dist.new_group())
-    )
-    assert groups == [dist.group.WORLD, own]
+    DistributedDataParallel(nn.Linear(1, 1), init_sync=False)
     assert [origin.name for _, origin in made] == ["CONSTRUCTED", "COPIED", "WITHOUT_INIT_SYNC"]
 
 

@@ -128,10 +128,10 @@ def groups(rank, world):
             expected = sum(batch(peer, 5)[0, 1:] for peer in ranks)
             torch.testing.assert_close(model.updates[0].sums, expected)
     assert group_count() == 2 + (rank > 0)
-    if rank > 0:
-        cgx_py.sync_codebooks(model := Recording(), group=pair)
-        with pytest.raises(ValueError, match=r"ranks \[1, 2\], and DDP's has \[0, 1, 2\]"):
-            DistributedDataParallel(model)
+    first = dist.new_group([0])
+    cgx_py.sync_codebooks(model := Recording(), group=pair if rank else first)
+    with pytest.raises(ValueError, match=r"ranks \[(0|1, 2)\], and DDP's has \[0, 1, 2\]"):
+        DistributedDataParallel(model)
 
 
 def test_a_side_group_is_made_only_when_needed_and_can_be_the_users():

@@ -49,6 +49,7 @@ class DdpTrials:
                 parameter.register_post_accumulate_grad_hook(note)
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """The hook, whose state is `self`."""
         buffer, parameters, ddp = bucket.buffer(), bucket.parameters(), self._ddp()
         assert ddp
         if bucket.index() == 0 and divides_by_active_ranks(ddp):
@@ -188,7 +189,3 @@ def _sum(ddp: DistributedDataParallel, buffer: Tensor) -> Future[Tensor]:
     work = dist.all_reduce(buffer, group=ddp.process_group, async_op=True)
     total: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
     return total
-
-
-def trial_hook(state: DdpTrials, bucket: dist.GradBucket) -> Future[Tensor]:
-    return state.reduce(bucket)

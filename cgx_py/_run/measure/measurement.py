@@ -13,7 +13,7 @@ from ..._parallel.ddp import NewDdp, replace_hook
 from ..._parallel.sharded import ShardedAdapter
 from ..._torch_compat.ddp import has_python_reducer, reduced_parameters
 from .clock import CACHED, COMPRESSED, WITHOUT_TRAFFIC, Clock
-from .ddp import DdpTrials, trial_hook
+from .ddp import DdpTrials
 from .peers import Key, Peers, describe
 from .report import as_text, make_report
 from .sharded import ShardedTrials
@@ -44,7 +44,7 @@ class Measurement:
         self._begin()
         device = max(reduced_parameters(ddp), key=lambda each: each.requires_grad).device
         peers = Peers([ddp.process_group], device)
-        replace_hook(ddp, DdpTrials(ddp, peers, self.clock_for(peers)), trial_hook)
+        replace_hook(ddp, DdpTrials(ddp, peers, self.clock_for(peers)), DdpTrials.reduce)
         return True
 
     def _start_sharded(self, adapter: ShardedAdapter) -> bool:
