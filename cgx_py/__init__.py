@@ -9,8 +9,8 @@ from . import _config  # noqa: E402
 from ._distributed.backend import register_backend as _register_backend  # noqa: E402
 from ._distributed.exact import exact, side_group  # noqa: E402
 from ._distributed.launch import init_process_group  # noqa: E402
-from ._parallel.all_reduce import all_reduce  # noqa: E402
 from ._parallel.averager import ModelAverager  # noqa: E402
+from ._parallel.collectives import all_gather, all_reduce, reduce_scatter  # noqa: E402
 from ._parallel.ddp_hook import cgx_hook  # noqa: E402
 from ._parallel.plain_calls import follow_the_rule as _follow_the_rule  # noqa: E402
 from ._parallel.register import compress_fsdp, register  # noqa: E402
@@ -25,11 +25,13 @@ __all__ = [
     "ModelAverager",
     "SyncedCodebook",
     "VectorQuantizer",
+    "all_gather",
     "all_reduce",
     "cgx_hook",
     "compress_fsdp",
     "exact",
     "init_process_group",
+    "reduce_scatter",
     "register",
     "side_group",
     "sync_codebooks",

@@ -129,6 +129,12 @@ class Compressor:
         """Collective. Starts to reduce a buffer that it `takes`. The caller must `advance`."""
         return self._sender.send_shards(group, buffer, layout, average)
 
+    def reduce_planned(
+        self, engine: _C.Engine, buffer: Tensor, plan: _C.Plan, divisor: int, use: int
+    ) -> dist.Work:
+        """Collective. For a buffer without layers, which only counts towards the statistics."""
+        return self._executor.start_plan(engine, buffer, plan, divisor, use)
+
     def advance(self, layout: BucketLayout) -> None:
         """Gives the layers' next reductions other random bits."""
         for layer in layout.layers:

@@ -97,6 +97,17 @@ class PlanExecutor:
             self.has_compressed |= plan.bytes_sent < whole.bytes_uncompressed
         return work
 
+    def start_plan(
+        self, engine: _C.Engine, buffer: torch.Tensor, plan: _C.Plan, divisor: int, use: int
+    ) -> dist.Work:
+        """Collective. For a buffer without layers, whose caller keeps the plan."""
+        work = engine.run_plan(buffer, plan, divisor, use, self.meter)
+        self._count_sent(plan)
+        self._calls += 1
+        self._bytes_uncompressed += plan.bytes_uncompressed
+        self.has_compressed |= plan.bytes_sent < plan.bytes_uncompressed
+        return work
+
     def end_held(self, group: dist.ProcessGroup, drops: bool = False) -> None:
         """Collective. Ends the call that more was to follow, or `drops` it as failed."""
         if engine := self._holding.pop(group, None):

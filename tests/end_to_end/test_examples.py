@@ -39,6 +39,18 @@ def test_diloco_example():
 
 
 @pytest.mark.long
+def test_muon_example():
+    def last_loss(**env):
+        script = ROOT / "examples" / "sharded_muon.py"
+        done = torchrun(script, "--steps", 50, "--pretend-hosts", env=env)
+        return float(re.findall(r"loss ([\d.]+)", done.stdout)[-1]), done.stderr
+
+    (loss, log), (exact, _) = last_loss(CGX_LOG_LEVEL="INFO"), last_loss(CGX_DISABLE="1")
+    assert loss < 2.5 and loss == pytest.approx(exact, rel=0.02) and loss != exact
+    assert float(re.search(r"([\d.]+)x fewer", log)[1]) > 2
+
+
+@pytest.mark.long
 def test_lora_example():
     pytest.importorskip("peft")
     script = ROOT / "examples" / "finetune_lora_fsdp.py"

@@ -33,18 +33,23 @@ def _runs(numbers: Sequence[int]) -> Iterator[slice]:
 
 
 class HostGpus:
-    """This rank's streams, and the shards that each rank of its host fetches. It is collective."""
+    """This rank's streams, and the shards that each rank of its host fetches. It is collective.
+
+    Args:
+        neighbours: the ranks of this host. Without any it is alone, and never uses the group.
+    """
 
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, neighbours: list[int]
     ) -> None:
-        self._group, self.rank = group, group.rank()
+        self.rank, self.is_alone = group.rank(), not neighbours
+        self._group = None if self.is_alone else group
         # With one stream, a module's transfers would hold up those of the next.
         self.early, self.to_host, self.late = (torch.Stream(device, priority=-1) for _ in range(3))
-        if backends_of(group)[device.type].supports_coalescing:
+        if neighbours and backends_of(group)[device.type].supports_coalescing:
             # A communicator's first call needs all ranks.
             dist.all_reduce(torch.zeros(1, device=device), group=group)
-        else:  # gloo cannot send from a GPU
+        else:  # as with gloo, which cannot send from a GPU
             neighbours = [self.rank]
         others = [rank for rank in range(group.size()) if rank not in neighbours]
         self.count = count = len(neighbours)
@@ -76,7 +81,8 @@ class DeviceModule:
     """
 
     _rows: Tensor  # the gather's output
-    _live: Tensor  # this rank's shard, as the program gave it
+    _own: Tensor  # this rank's shard, which the program may drop while it is being copied
+    _live: Tensor  # that copy
 
     def __init__(self, gpus: HostGpus, layout: ShardLayout, cached: Tensor) -> None:
         self._gpus, self._cached = gpus, cached
@@ -93,7 +99,7 @@ class DeviceModule:
         gpus.early.wait_stream(caller)
         with gpus.early, unrecorded():
             self._rows = output.data.view(torch.uint8).view(self._cached.shape)
-            self._live = own.view(torch.uint8).clone()
+            self._own, self._live = own, own.view(torch.uint8).clone()
             row = self._rows[gpus.rank].copy_(self._cached[gpus.rank], non_blocking=True)
             differences = (row ^ self._live).split_with_sizes(self._sizes)
             differs = torch.stack([each.any() for each in differences])
@@ -127,8 +133,10 @@ class DeviceModule:
 
         return map(arrived, events)
 
-    def deliver(self) -> None:
-        """It is left to `finish`, since only the program's thread may use the group."""
+    def deliver(self, changed: Sequence[int]) -> None:
+        """Unless it is alone, that is left to the program's thread, which may use the group."""
+        if self._gpus.is_alone:
+            self.finish(changed).synchronize()
 
     @torch.inference_mode()
     def finish(self, changed: Sequence[int]) -> torch.Event:
@@ -154,7 +162,7 @@ class DeviceModule:
                     rows[:, place].copy_(part)
         self._much_changed.append(is_much and self._done is not None)  # the first fills the cache
         self._done = gpus.late.record_event()
-        del self._rows, self._live
+        del self._rows, self._own, self._live
         return self._done
 
     def _places(self, layers: Sequence[int]) -> Iterator[slice]:

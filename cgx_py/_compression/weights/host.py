@@ -28,7 +28,7 @@ class HostModule:
     def download(self, parts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return itertools.repeat(self._live)
 
-    def deliver(self) -> None:
+    def deliver(self, changed: Sequence[int]) -> None:
         """Before the cache's next gather, which the host's other ranks may begin to apply."""
         output, weights = self._output, self._cached.view(-1)
         if self._lends:
@@ -38,5 +38,20 @@ class HostModule:
             output.data.view(torch.uint8).copy_(weights)
         del self._output, self._live
 
-    def finish(self, changed: Sequence[int]) -> None:
-        pass
+
+class BroadcastModule(HostModule):
+    """Its one row is the result. All ranks but the owner give an empty shard."""
+
+    def __init__(self, coder: _C.ShardCoder, cached: Tensor, layers: int) -> None:
+        super().__init__(coder, cached, 0)
+        self._layers = layers
+
+    def start(self, output: Tensor, own: Tensor, lends: bool) -> None:
+        self._is_owner = len(own) > 0
+        self._live = own if self._is_owner else self._cached[0]
+
+    def differing_layers(self) -> list[bool]:
+        return super().differing_layers() if self._is_owner else [False] * self._layers
+
+    def deliver(self, changed: Sequence[int]) -> None:
+        del self._live

@@ -49,9 +49,9 @@ def free_bytes() -> int:
     return min(free)
 
 
-def _create(size: int) -> int:
+def _create(size: int, spare: int) -> int:
     """Unlike a file in /dev/shm, it does not count against a container's --shm-size."""
-    if size > _MOST_OF_FREE * (free := free_bytes()):
+    if size > _MOST_OF_FREE * (free := free_bytes()) or spare > free:
         raise OSError(f"the host has {in_megabytes(free)} free")
     descriptor = os.memfd_create("cgx weight cache")
     try:
@@ -80,29 +80,35 @@ def _unpin(address: int, device: torch.device) -> None:
 
 
 class HostMemory:
-    """Hands out zeroed bytes, at the same places on all ranks of a host."""
+    """Hands out zeroed bytes, at the same places on all ranks of a host.
+
+    If no size is `expected`, it grows by eighths, and only while it holds less than is left free.
+    """
 
     def __init__(self, channel: Channel, device: torch.device, expected: int) -> None:
         self._channel, self._device, self._expected = channel, device, expected
-        self._segments: list[Tensor] = []
-        self._unused = torch.empty(0, dtype=torch.uint8)
+        self.clear()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(segment.nbytes for segment in self._segments)
+    def clear(self) -> None:
+        """Its memory is freed once no rank holds any."""
+        self._segments: list[Tensor] = []
+        self._unused, self.nbytes = torch.empty(0, dtype=torch.uint8, device="cpu"), 0
 
     def take(self, size: int) -> Tensor:
         """Collective. Raises MemoryError on all ranks if any host has too little."""
         if size > len(self._unused):
-            self._unused = self._share(size if self._segments else max(size, self._expected))
+            ahead = self._expected - self.nbytes if self._expected else self.nbytes // 8
+            self._unused = self._share(max(size, ahead))
             self._segments.append(self._unused)
+            self.nbytes += len(self._unused)
         taken, self._unused = self._unused[:size], self._unused[aligned(size) :]
         return taken
 
     def _share(self, size: int) -> Tensor:
         channel, problem = self._channel, ""
         store, first = dist.PrefixStore("memory", channel.new_store()), channel.neighbours[0]
-        create = (lambda: _create(size)) if channel.rank == first else None
+        spare = 0 if self._expected else self.nbytes
+        create = (lambda: _create(size, spare)) if channel.rank == first else None
         with contextlib.ExitStack() as opened:
 
             def attach(descriptor: int) -> mmap.mmap:
@@ -115,7 +121,7 @@ class HostMemory:
             except OSError as error:
                 problem = (
                     f"weight_cache needs {in_megabytes(size)} of memory that a host's ranks share, "
-                    f"but {error}: free some, or use weight_bits=8 without the cache"
+                    f"but {error}: free some, or go without the cache"
                 )
             raise_together(store, "shared", channel.rank, channel.size, problem, MemoryError)
         return memory
