@@ -55,8 +55,7 @@ def flatten(model, strategy="FULL_SHARD", wraps=(nn.Linear,), **options):
         model,
         sharding_strategy=ShardingStrategy[strategy],
         auto_wrap_policy=policy if wraps else None,
-        device_id=here(torch.empty(0)).device,
-        **options,
+        **{"device_id": here(torch.empty(0)).device} | options,
     )
 
 
