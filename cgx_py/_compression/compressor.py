@@ -66,6 +66,11 @@ class Compressor:
     def has_compressed(self) -> bool:
         return self._executor.has_compressed or self.weights.sent < self.weights.uncompressed
 
+    @property
+    def executor(self) -> PlanExecutor:
+        """For its counts."""
+        return self._executor
+
     @staticmethod
     def takes(buffer: Tensor) -> bool:
         """Whether it would be compressed, rather than left to torch."""

@@ -13,6 +13,7 @@ from .. import _C
 from .._config import logger
 from .._distributed.groups import engine_for
 from .._torch_compat.modules import stored_values
+from .across_hosts import AcrossHosts
 from .adaptive.error_bound import MOST_BITS
 from .layers import Layer
 from .layout import BucketLayout, Piece
@@ -40,7 +41,8 @@ class PlanExecutor:
         self._holding: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Engine]
         self._holding = weakref.WeakKeyDictionary()
         self.meter = _C.Meter()
-        self.has_compressed = False
+        self.has_compressed = self.was_captured = False
+        self.across_hosts = AcrossHosts()
         self._calls = self._bytes_sent = self._bytes_uncompressed = 0
         self._bytes_across_hosts = self._bytes_measuring = 0
 
@@ -90,10 +92,12 @@ class PlanExecutor:
         if more_follows:
             self._holding[group] = engine
         self._count_sent(plan)
+        self.was_captured |= _C.is_capturing(buffer.device)
         if not layout.bits_per_row:
             self._calls += 1
             stock = layout.stock_passes and layout.stock_bytes(buffer.nbytes, group.size())
             self._bytes_uncompressed += stock or whole.bytes_uncompressed
+            self.across_hosts.count_stock(engine.hosts, stock or whole.bytes_uncompressed)
             self.has_compressed |= plan.bytes_sent < whole.bytes_uncompressed
         return work
 
@@ -123,6 +127,7 @@ class PlanExecutor:
         """Collective. Reduces samples or timings exactly, in one queue with the gradients."""
         plan, work = self._start_exact(group, values, policy, group.size() if average else 1)
         self._bytes_measuring += plan.bytes_sent
+        self.across_hosts.sent += plan.bytes_across_hosts
         return work
 
     def start_counting(
@@ -187,6 +192,7 @@ class PlanExecutor:
     def _count_sent(self, plan: _C.Plan) -> None:
         self._bytes_sent += plan.bytes_sent
         self._bytes_across_hosts += plan.bytes_across_hosts
+        self.across_hosts.sent += plan.bytes_across_hosts
 
 
 def _widened(coding: _C.Coding, layer: Layer, used: tuple[int, ...]) -> _C.Coding:

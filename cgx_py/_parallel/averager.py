@@ -75,6 +75,7 @@ class ModelAverager(averagers.ModelAverager):
         self._outer: torch.optim.Optimizer | None = None
         self._trained: list[Tensor] = []
         self._compressor = self._new_compressor(None)  # whose layers hold the last average
+        summary.note_compression()  # now, since the first average may be many steps away
         self._averages, self._step = 0, 0
         self._limits = torch.empty(0)  # of each layer's change
         self._loaded: SavedAverage | None = None
@@ -251,7 +252,6 @@ class ModelAverager(averagers.ModelAverager):
             reduction.wait()
             reduction.future.wait()
         self._compressor.end_step()
-        summary.note_compression(self._compressor.has_compressed)
         return means
 
     def _move_by(self, changes: dict[Layer, Tensor]) -> None:

@@ -1,12 +1,9 @@
 """Takes up each model that the script makes, under any kind of parallelism in the table."""
 
-import contextlib
 import functools
-import os
 from collections.abc import Callable
 
 from .. import _config
-from .._distributed.launchers import find_place
 from .._parallel import register, summary
 from .._parallel.adapter import Adapter
 from .._parallel.ddp import NewDdp
@@ -26,14 +23,13 @@ def attach() -> Measurement | None:
     on_model = functools.partial(_on_model, measurement.start if measurement else starts[mode])
     for kind in register.ADAPTERS:
         after_import(kind.LIBRARY, functools.partial(kind.watch, on_model))
-    # These train without a model that CGX would notice.
-    for name in ("deepspeed", "torch.distributed.fsdp"):
-        after_import(name, _note_rank)
+    summary.watch([kind.KIND for kind in register.ADAPTERS])
     return measurement
 
 
 def _on_model(start: Start | None, adapter: Adapter) -> None:
     codebooks = sync_groups_of(adapter.model)  # which follow its optimizer from now on
+    _expect_gradients(adapter)
     if start and adapter.has_peers:
         register.take_up(adapter, start)
     elif codebooks and isinstance(adapter, NewDdp):
@@ -47,7 +43,8 @@ def _hook_for_codebooks(adapter: Adapter) -> bool:
     return True
 
 
-def _note_rank() -> None:
-    with contextlib.suppress(ValueError):  # variables that the script may not need
-        place = find_place(os.environ)
-        summary.note_rank(place.rank, place.size)
+@summary.or_else(None)
+def _expect_gradients(adapter: Adapter) -> None:
+    calls = list(adapter.calls(_config.parse(_config.Use.hook, {})))
+    reason = summary.of_silent_model(adapter.title, calls)
+    summary.note_reason(lambda: reason)

@@ -31,3 +31,13 @@ def after_backward(action: Callable[[], object]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
     else:
         action()
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def backward_passes_so_far() -> int:
+    """In this process. It makes one more, whose id is their number."""
+    ids, leaf = [], torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: ids.append(backward_id()))  # type: ignore[no-untyped-call]
+    torch.autograd.backward(leaf)
+    return ids[0]

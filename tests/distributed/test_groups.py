@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import cgx_py
 from cgx_py import _config
-from cgx_py._parallel import summary
+from cgx_py._parallel.summary.models import route_of
 from tests.support.ranks import random_values, raw, run_ranks, squared_error
 
 
@@ -22,7 +22,7 @@ def constructed_directly(rank, world, path):
     cgx_py.all_reduce(tensor := inputs[rank].clone(), group=group)
     assert 1e-3 < squared_error(tensor, sum(inputs) / world) < 0.05
     group._register_backend(gpu := torch.device("cuda"), gloo, backend)
-    route = summary.route_of(group, gpu, _config.parse(_config.Use.hook, {}))
+    route = route_of(group, gpu, _config.parse(_config.Use.hook, {}))
     assert route == "2 ranks on 1 host over shared memory"
     group.barrier().wait()
     return raw(tensor)

@@ -140,7 +140,7 @@ def test_rank_0_says_one_line_at_the_start_and_one_at_the_end(kind, tmp_path):
     first, last = [line for line in (tmp_path / "log").read_text().splitlines() if "Net (" in line]
     assert first.endswith("gradients at 4 bits; 4 ranks on 2 hosts over shared memory and gloo")
     assert re.search(
-        r"sent .* instead of .* MB \([\d.]+x fewer\), .* s; the worst layer's error was 0\.", last
+        r"sent .* instead of .* MB \([\d.]+x fewer\), .* s; the worst layer's error, 0\.", last
     )
 
 
@@ -150,5 +150,5 @@ def test_rank_0_says_one_line_at_the_start_and_one_at_the_end(kind, tmp_path):
 def test_bits_that_compressed_nothing_draw_a_warning(job, backend, warns, tmp_path):
     run_ranks(logged, 2, tmp_path / "log", job, backend=backend, env=FOUR_BITS)
     log = (tmp_path / "log").read_text()
-    assert log.count("BITS=4, but nothing was compressed") == warns
+    assert log.count("has been compressed, since CGX_COMPRESSION_QUANTIZATION_BITS=4") == warns
     assert ("does not compress reduce_scatter" in log) == (job == "fsdp")

@@ -49,7 +49,7 @@ def every_model(rank, world):
         dist.all_reduce(counts := torch.tensor([90000.0, 5000, 300, 40] * 8), group=group)
         assert counts[:4].tolist() == [180000, 10000, 600, 80]
     # No step ends because its log line cannot be made, or cannot be written.
-    summary.engine_for = None
+    summary.models.engine_for = summary.tally.engine_for = None
     (closed := io.StringIO()).close()
     with contextlib.redirect_stderr(closed):
         assert 1e-3 < error_of(DistributedDataParallel(Net()), rank, world) < 0.03
@@ -95,4 +95,4 @@ def test_it_yields_to_the_script_and_says_so(tmp_path):
     assert log.count("fp16_compress_hook, which is left alone") == 2
     assert log.count("itself, so its arguments beat these options") == 6
     assert log.count("has its own reduce-scatter for Net (FSDP2") == 1
-    assert "nothing was compressed" not in log
+    assert "nothing has been" not in log

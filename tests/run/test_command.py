@@ -25,7 +25,7 @@ ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **OVER_GLOO}
 FIRST = (
     r"cgx: \w+ \(DDP, [\d.]+M parameters\): gradients at 4 bits; 2 ranks on \d hosts? over gloo\n"
 )
-LAST = r"cgx: .*: sent .* MB \((\d\.\d)x fewer\), .* s; the worst layer's error was 0\.\d+"
+LAST = r"cgx: .* instead of .* \((\d\.\d)x fewer\), .* error, 0\.\d+ in .*, is normal for 4 bits"
 
 REPORTER = """
 import signal, sys
@@ -212,7 +212,7 @@ def test_a_bad_command_line_starts_nothing(started, arguments, problem):
 def check(done):
     """That the script's own count at its sockets agrees with the last line."""
     assert len(re.findall(FIRST, done.stderr)) == 1, done.stderr
-    [ratio] = map(float, re.findall(LAST, done.stderr))
+    *_, ratio = map(float, re.findall(LAST, done.stderr))
     sent, exact = map(int, re.search(r"sent (\d+) of (\d+)", done.stdout).groups())
     assert exact > 7 * sent and ratio >= 7, done.stdout
     assert done.stderr.count("cgx: ") == len(re.findall(f"{FIRST}|{LAST}", done.stderr))
@@ -284,7 +284,7 @@ def test_framework_scripts_send_7_times_fewer_bytes(script, tmp_path):
 def test_measuring_from_the_command_line(tmp_path):
     options = ["--measure", "--rounds", 1, "--json", tmp_path / "out", "--seed", 3]
     done = torchrun(*RUN, *options, SCRIPTS / "plain.py", "torchrun", env=OVER_GLOO)
-    assert "A step takes" in done.stderr and "nothing was compressed" not in done.stderr
+    assert "A step takes" in done.stderr and "nothing has been" not in done.stderr
     command = json.loads((tmp_path / "out").read_text())["command"]
     assert command is None or command[:6] == [*RUN, "--seed", "3", "--bits"]
 

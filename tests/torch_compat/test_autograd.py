@@ -47,3 +47,11 @@ def test_the_running_backward_pass():
     compat.after_backward(lambda: events.append("now"))
     assert events == ["last hook", "end"] * 2 + ["now"]
     assert ids[0] != ids[1] and compat.backward_id() == -1 and not compat.in_backward()
+
+
+@tries("backward_passes_so_far")
+def test_counting_backward_passes():
+    before = compat.backward_passes_so_far()
+    torch.ones(1, requires_grad=True).exp().backward()
+    with torch.no_grad():
+        assert compat.backward_passes_so_far() == before + 2

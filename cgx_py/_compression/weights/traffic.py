@@ -1,7 +1,10 @@
 """Counts the bytes that weights take, beside those of the gradients."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
+
+from ..across_hosts import AcrossHosts
 
 
 @dataclasses.dataclass
@@ -9,6 +12,8 @@ class WeightTraffic:
     sent: int = 0
     uncompressed: int = 0
     cached: int = 0  # on this host
+    across_hosts: AcrossHosts = dataclasses.field(default_factory=AcrossHosts)
+    by_cgx: int = 0  # of those sent. The others take torch's routes, which `across_hosts` lacks
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightTraffic, ()
@@ -16,6 +21,12 @@ class WeightTraffic:
     def count(self, sent: int, uncompressed: int) -> None:
         self.sent += sent
         self.uncompressed += uncompressed
+
+    def count_across(self, hosts: Sequence[int], shard: float, sent: int, across: int) -> None:
+        """Beside `count`, for a gather that CGX makes itself. `shard` is a rank's mean bytes."""
+        self.by_cgx += sent
+        self.across_hosts.sent += across
+        self.across_hosts.count_stock(hosts, shard * (len(hosts) - 1))
 
     def stats(self, gradients: dict[str, Any]) -> dict[str, Any]:
         sent = gradients["bytes_sent"] + gradients["bytes_measuring"] + self.sent

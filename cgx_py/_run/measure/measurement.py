@@ -65,12 +65,16 @@ class Measurement:
         if not self._has_begun:
             self._has_begun = True
             self._owes_report = dist.is_initialized() and dist.get_rank() == 0
-            summary.explain("measuring the first steps, which changes no result")
+            summary.say("measuring the first steps, which changes no result")
+            clocks = self._clocks.values()
+            summary.note_reason(lambda: None if any(each.has_run for each in clocks) else "")
             Finalize(None, self._end_early, exitpriority=1)
 
     def _end(self, clock: Clock) -> None:
         if self._owes_report and not clock.why_it_gave_up:
             self._report(clock, "")
+        elif all(each.has_ended for each in self._clocks.values()):
+            self._end_early()
         for trials in self._sharded:
             if trials.clock is clock:
                 trials.adapter.restore()
@@ -83,7 +87,8 @@ class Measurement:
         last = WITHOUT_TRAFFIC if COMPRESSED[-1] in clock.left_out else COMPRESSED[-1]
         if last in clock.medians():
             self._report(clock, f"These figures are rough, since {clock.why_it_gave_up or count}.")
-        else:
+        elif clock.steps or clock.why_it_gave_up:  # or else it has not trained, or has been told
+            self._owes_report = False
             reason = (
                 clock.why_it_gave_up or f"{count}: let it run longer, without a hook of its own"
             )

@@ -1,0 +1,51 @@
+"""Asks Linux what this process has sent over TCP, which gloo and NCCL use on Ethernet.
+
+That shows the calls which pass no hook, such as a pipeline's sends, and costs them nothing.
+"""
+
+import collections
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+
+_BYTES_ACKED = 120  # the offset in the kernel's struct tcp_info
+_ADDRESSES = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # in a sockaddr
+_FIRST_FREE_PORT = 1024  # those below are of services such as HTTPS, and never of a rank
+
+# Python's sockets would need a copy of each descriptor, and may change its blocking mode.
+_libc = ctypes.PyDLL(None)
+
+
+def _ask(function: str, *arguments: int) -> bytes:
+    answer, length = ctypes.create_string_buffer(256), ctypes.c_uint32(256)
+    if getattr(_libc, function)(*arguments, answer, ctypes.byref(length)):
+        raise OSError(f"{function} failed")
+    return answer.raw[: length.value]
+
+
+class Sockets:
+    def __init__(self) -> None:
+        self._sent: dict[tuple[int, str], int] = {}  # which keeps those that have been closed
+
+    def read(self) -> collections.Counter[str]:
+        """The bytes so far, to "remote" addresses and to "local" ones."""
+        with contextlib.suppress(OSError):
+            for descriptor in map(int, os.listdir("/proc/self/fd")):
+                with contextlib.suppress(OSError, KeyError, struct.error):  # not a TCP connection
+                    self._read_one(descriptor)
+        totals: collections.Counter[str] = collections.Counter()
+        for (_, place), sent in self._sent.items():
+            totals[place] += sent
+        return totals
+
+    def _read_one(self, descriptor: int) -> None:
+        info = _ask("getsockopt", descriptor, socket.IPPROTO_TCP, socket.TCP_INFO)
+        own, peer = _ask("getsockname", descriptor), _ask("getpeername", descriptor)
+        address = _ADDRESSES[struct.unpack_from("H", peer)[0]]
+        if struct.unpack_from("!H", peer, 2)[0] >= _FIRST_FREE_PORT:
+            # Debian gives a host's own name the address 127.0.1.1.
+            is_local = own[address] == peer[address] or peer[address][:-3] == b"\x7f"
+            key = os.fstat(descriptor).st_ino, "local" if is_local else "remote"
+            self._sent[key] = struct.unpack_from("Q", info, _BYTES_ACKED)[0]
