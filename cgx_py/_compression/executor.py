@@ -109,6 +109,8 @@ class PlanExecutor:
         self._count_sent(plan)
         self._calls += 1
         self._bytes_uncompressed += plan.bytes_uncompressed
+        self.across_hosts.count_stock(engine.hosts, plan.bytes_uncompressed)
+        self.was_captured |= _C.is_capturing(buffer.device)
         self.has_compressed |= plan.bytes_sent < plan.bytes_uncompressed
         return work
 

@@ -51,8 +51,8 @@ def all_reduce(
     """
     arguments = {**compression_params, "bits": bits}
     settings, average = _read("all_reduce", "all_reduce", tensor, op, arguments)
-    work = Compressor.reduce_once(resolve_group(group), tensor, settings, average)
-    summary.note_compression()
+    work = Compressor.reduce_once(group := resolve_group(group), tensor, settings, average)
+    summary.note_all_reduce(group, tensor, settings)
     if async_op:
         return work
     work.wait()
@@ -185,7 +185,6 @@ class _Calls:
         plan, divisor = self._plans[key], world if average else 1
         work = self._compressor.reduce_planned(engine, buffer, plan, divisor, self._uses)
         self._uses += 1
-        summary.note_compression(self._compressor.has_compressed)
         return work
 
     def gather(
@@ -198,7 +197,6 @@ class _Calls:
             return None
         if own.device not in self._caches:
             self._caches[own.device] = KeyedCache(group, own.device, hosts, 0, traffic)
-        summary.note_compression()
         return self._caches[own.device].gather(f"the key {key!r}", whole, own)
 
 

@@ -140,7 +140,7 @@ def test_rank_0_says_one_line_at_the_start_and_one_at_the_end(kind, tmp_path):
     first, last = [line for line in (tmp_path / "log").read_text().splitlines() if "Net (" in line]
     assert first.endswith("gradients at 4 bits; 4 ranks on 2 hosts over shared memory and gloo")
     assert re.search(
-        r"sent .* instead of .* MB \([\d.]+x fewer\), .* s; the worst layer's error, 0\.", last
+        r"sent .* instead of .* kB \([\d.]+x fewer\), .* s; the worst layer's error, 0\.", last
     )
 
 

@@ -20,7 +20,7 @@ from cgx_py._parallel.summary.board import Figures
 from cgx_py._parallel.summary.saving import line_for
 from cgx_py._run.attach import attach
 from tests.support import sockets
-from tests.support.parallel_jobs import WIDTH, block, bytes_per_step, in_turn, stepper
+from tests.support.parallel_jobs import WIDTH, block, by_hand, bytes_per_step, in_turn, stepper
 from tests.support.ranks import run_ranks
 from tests.support.two_hosts import run_on_two_hosts
 
@@ -49,6 +49,7 @@ def counted(rank, world, name, log, has_twin):
     ("name", "hosts", "env", "stock", "advice"),
     [
         ("pipeline", "abcd", {}, None, "% of it is in other calls, which stay exact"),
+        ("by hand", "abc", {}, None, "(7."),
         # gloo's reduce-scatter sends twice what NCCL's does, so these have no twin.
         ("fsdp", "ab", {}, 2 * 2 * 4 * LAYER, "; --weight-cache would save most, about 6"),
         pytest.param(
@@ -64,7 +65,7 @@ def test_the_saving_is_that_at_the_sockets(name, hosts, env, stock, advice, tmp_
     log = (tmp_path / "log").read_text()
     assert last_saving(log) == pytest.approx((sent, (stock or twin) / sent), rel=0.1)
     assert f"the TCP traffic of all {len(hosts)} ranks" in log and advice in log
-    assert "is normal for 4 bits" in log and log.count("cgx: ") == 2
+    assert name == "by hand" or ("is normal for 4 bits" in log and log.count("cgx: ") == 2)
 
 
 @pytest.mark.long
@@ -72,6 +73,7 @@ def test_the_saving_is_that_at_the_sockets(name, hosts, env, stock, advice, tmp_
     ("name", "options", "stock"),
     [
         ("ddp", "", None),
+        ("by hand", "", None),
         ("hsdp", "", None),
         ("pipeline", "", None),
         ("pipeline across", "", None),
@@ -90,17 +92,6 @@ def test_the_saving_is_that_on_the_link_between_hosts(name, options, stock):
     sent = float(done.stdout)
     stock = stock or float(run_on_two_hosts(2, sys.executable, *program).stdout)
     assert last_saving(done.stderr) == pytest.approx((sent, stock / sent), rel=0.1)
-
-
-def by_hand(reduce):
-    model = block()
-
-    def backward(x):
-        model(x).sum().backward()
-        for each in model.parameters():
-            reduce(each.grad)
-
-    return stepper([model], backward)
 
 
 def on_one_host():

@@ -1,5 +1,6 @@
-"""Training steps under several kinds of parallelism, which know nothing of CGX."""
+"""Training steps under several kinds of parallelism."""
 
+import os
 import sys
 
 import torch
@@ -67,7 +68,22 @@ def pipeline(names=("dp", "pp"), wrap=None):
     return stepper([model], lambda x: schedule.step(target=x) if index else schedule.step(x))
 
 
+def by_hand(reduce):
+    model = block()
+
+    def backward(x):
+        model(x).square().mean().backward()
+        for each in model.parameters():
+            reduce(each.grad)
+
+    return stepper([model], backward)
+
+
 JOBS = {
+    # Under `cgx run`, it has taken the advice.
+    "by hand": lambda: by_hand(
+        (sys.modules["cgx_py"] if os.getenv("_CGX_RUN") else dist).all_reduce
+    ),
     "ddp": lambda: in_turn(DistributedDataParallel(block()), DistributedDataParallel(block(1))),
     "fsdp": lambda: in_turn(sharded(block(4), init_device_mesh("cpu", (dist.get_world_size(),)))),
     "hsdp": lambda: in_turn(sharded(block(4), mesh_of("replicate", "shard"))),

@@ -118,7 +118,7 @@ class WeightCache:
     ) -> None:
         self._channel = channel = Channel(group, hosts, "the weight cache")
         self._memory = HostMemory(channel, device, expected)
-        self._traffic, self._mentioned = traffic, 0
+        self._traffic, self._hosts, self._mentioned = traffic, hosts, 0
         sharing = channel.neighbours if self.SHARES_FETCHES else []
         self._gpus = None if device.type == "cpu" else HostGpus(group, device, sharing)
         # The ranks of a host take turns to receive the shards of other hosts.
@@ -191,7 +191,14 @@ class WeightCache:
         if modules[0].is_broadcast:  # each rank counts the mean, so that any one tells the saving
             sent, size = sent - copies * surplus, size // channel.size
         self._traffic.count(sent, size)
+        self._count_across(modules, sent)
         return [changed[each] for each in modules if isinstance(each.tensors, DeviceModule)]
+
+    def _count_across(self, modules: Sequence[CachedModule], sent: int) -> None:
+        """A broadcast's ring ends before it comes back to the owner's host."""
+        hosts, size = len(self._channel.hosts), sum(each.shards.size(1) for each in modules)
+        times = (hosts - 1) / hosts if modules[0].is_broadcast else self._channel.size - 1
+        self._traffic.count_across(self._hosts, size * times, sent, sent)
 
     def _update(self, parts: Sequence[_Layers], differs: dict[CachedModule, list[bool]]) -> int:
         """Brings these layers of the cache up to date. `differs` has this rank's that changed.

@@ -60,6 +60,6 @@ class QuantizedGather:
         engine, plan = engine_for(self._group, output.device, self._settings), self._plan
         work = engine.run_plan(output.view(self._dtype), plan, 1, 0)
         self._traffic.count(plan.bytes_sent, plan.bytes_uncompressed)
-        shard = output.nbytes / self._group.size()
-        self._traffic.count_across(engine.hosts, shard, plan.bytes_sent, plan.bytes_across_hosts)
+        ring = output.nbytes * (1 - 1 / self._group.size())
+        self._traffic.count_across(engine.hosts, ring, plan.bytes_sent, plan.bytes_across_hosts)
         return work

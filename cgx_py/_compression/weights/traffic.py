@@ -22,11 +22,11 @@ class WeightTraffic:
         self.sent += sent
         self.uncompressed += uncompressed
 
-    def count_across(self, hosts: Sequence[int], shard: float, sent: int, across: int) -> None:
-        """Beside `count`, for a gather that CGX makes itself. `shard` is a rank's mean bytes."""
+    def count_across(self, hosts: Sequence[int], ring: float, sent: int, across: int) -> None:
+        """Beside `count`, for a call that CGX makes itself. `ring` is as for `count_stock`."""
         self.by_cgx += sent
         self.across_hosts.sent += across
-        self.across_hosts.count_stock(hosts, shard * (len(hosts) - 1))
+        self.across_hosts.count_stock(hosts, ring)
 
     def stats(self, gradients: dict[str, Any]) -> dict[str, Any]:
         sent = gradients["bytes_sent"] + gradients["bytes_measuring"] + self.sent

@@ -3,7 +3,15 @@
 These lines are made in the middle of a step, so nothing here may raise, or wait for another rank.
 """
 
-from .job import explain, note_compression, note_rank, note_reason, report_on, watch
+from .job import (
+    explain,
+    note_all_reduce,
+    note_compression,
+    note_rank,
+    note_reason,
+    report_on,
+    watch,
+)
 from .models import bits_of, savings, title_of
 from .output import or_else, say, show
 from .reasons import of_silent_model
@@ -11,6 +19,7 @@ from .reasons import of_silent_model
 __all__ = [
     "bits_of",
     "explain",
+    "note_all_reduce",
     "note_compression",
     "note_rank",
     "note_reason",

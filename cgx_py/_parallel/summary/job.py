@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import _config
 from ..._compression.compressor import Compressor
-from ..._config import EXACT_BITS, logger
+from ..._config import EXACT_BITS, Settings, logger
 from ..._distributed.hosts import host_identity
 from ..._distributed.launchers import find_place
 from ..._torch_compat.autograd import backward_passes_so_far
@@ -26,7 +26,7 @@ from .models import bits_of, route_of, savings
 from .output import is_heard, or_else, say
 from .saving import line_for
 from .sockets import Sockets
-from .tally import Model, Tally, total
+from .tally import Model, Tally, of_all_reduce, total
 
 _WARM_UP = 2  # steps, which connect and fill the weight cache
 _VERDICT_STEP = _WARM_UP + 1  # by which all ranks have posted whether they compress
@@ -41,6 +41,7 @@ class _Job:
     models: list[Model] = dataclasses.field(default_factory=list)
     # Each says why a model has not been served, or None if it has been.
     reasons: list[Callable[[], str | None]] = dataclasses.field(default_factory=list)
+    single_calls: dict[str, float] = dataclasses.field(default_factory=dict)
     has_uncounted: bool = False
     has_verdict: bool = False
     steps: int = 0
@@ -84,13 +85,23 @@ def report_on(
     def end() -> None:
         model.close()
         if is_first and _job.figures_step <= _VERDICT_STEP:
-            say(f"{title}: {savings(compressor)}")
+            say(f"{title}, on rank 0 alone: {savings(compressor)}")
 
     Finalize(owner, end, exitpriority=1)
 
 
+@or_else(None)
+def note_all_reduce(group: dist.ProcessGroup, tensor: torch.Tensor, settings: Settings) -> None:
+    """For a single call that has started."""
+    _job.has_verdict = True
+    if is_heard():
+        if not _job.single_calls:
+            _follow()
+        _job.single_calls = total([_job.single_calls, of_all_reduce(group, tensor, settings)])
+
+
 def note_compression() -> None:
-    """For calls that are no model's."""
+    """For calls whose bytes nobody counts here."""
     _job.has_uncounted = True
 
 
@@ -160,7 +171,9 @@ def _take_figures(step: int) -> None:
 
     if not is_heard():
         return speak()
-    counts = total([*(each.counts for each in tallies), dict(_job.sockets.read())])
+    counts = total(
+        [*(each.counts for each in tallies), _job.single_calls, dict(_job.sockets.read())]
+    )
     if step == _WARM_UP:
         _job.first_counts, counts = counts, {}
     _job.figures_step, first = step, _job.first_counts

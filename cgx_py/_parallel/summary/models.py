@@ -62,7 +62,7 @@ def route_of(group: dist.ProcessGroup, device: torch.device, settings: Settings)
 @or_else("its traffic is unknown")
 def savings(compressor: Compressor) -> str:
     stats = compressor.stats(flat=False)
-    if not stats["calls"]:
+    if not stats["calls"] and not stats["weight_bytes_sent"]:
         return "nothing sent yet"
     sent = stats["bytes_sent"] + stats["bytes_measuring"] + stats["weight_bytes_sent"]
     exact = stats["bytes_uncompressed"] + stats["weight_bytes_uncompressed"]

@@ -23,23 +23,23 @@ def of_silent_model(title: str, calls: Sequence[Call]) -> str:
     )
 
 
-def of_exact_model(title: str, compressor: Compressor, has_peers: bool) -> str:
+def of_exact_model(title: str, compressor: Compressor, ranks: int, hosts: int) -> str:
     """For one that has sent its gradients exact. Empty if the user has asked for that."""
     policy = compressor.policy
     if policy.settings.adaptive or policy.settings.coding().bits == EXACT_BITS:
         return ""
-    if not has_peers:
+    if ranks == 1:
         return _ALONE.format(title)
     large = [each for each in compressor.layers if each.wire_bits and policy.is_large(each)]
-    if not large:
+    if not large and list(compressor.layers):
         return (
             f"each trained parameter of {title} is 1-D, or has fewer than "
             f"{policy.layer_min_size} values"
         )
-    if all(policy.coding(each).bits == EXACT_BITS for each in large):
+    if large and all(policy.coding(each).bits == EXACT_BITS for each in large):
         return f"layers= or the minimal size keeps each layer of {title} exact"
-    if any(each.bits != EXACT_BITS for each in large):
-        return f"the layers of {title} take no fewer bytes at these settings"
+    if hosts > 1 or any(each.bits != EXACT_BITS for each in large):
+        return f"the tensors of {title} take no fewer bytes at these settings"
     return (
         f"the ranks of {title} are on one host, whose links are faster without, as NVLink is. "
         "CGX_INTRA_COMPRESS=1 compresses there too"

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ... import _C, _config
 from ..._compression.compressor import Compressor
+from ..._config import Settings
 from ..._distributed.groups import engine_for
 from . import reasons
 from .models import WorstError, worst_error
@@ -42,8 +43,7 @@ class Model:
         self.title, self._device = title, device
         self._source: Compressor | Tally = compressor
         hosts = max(engine_for(group, device, compressor.policy.settings).hosts) + 1
-        self._has_peers = group.size() > 1
-        self._crossing = hosts / group.size() if hosts > 1 else 0.0  # of a ring's links
+        self._ranks, self._hosts = group.size(), hosts
 
     def close(self) -> None:
         """Lets go of the compressor."""
@@ -60,7 +60,8 @@ class Model:
             return compressor
         stats, weights = compressor.stats(flat=False), compressor.weights
         gradients = compressor.executor.across_hosts
-        by_torch = (weights.sent - weights.by_cgx) * self._crossing
+        crossing = self._hosts / self._ranks if self._hosts > 1 else 0  # of a ring's links
+        by_torch = (weights.sent - weights.by_cgx) * crossing
         counts = {
             "sent": stats["bytes_sent"] + stats["bytes_measuring"] + weights.sent,
             "stock": stats["bytes_uncompressed"] + weights.uncompressed,
@@ -78,8 +79,23 @@ class Model:
             counts[OPTION + option] = gradients.sent * (1 - fewer / min(bits, 16))
         reason = ""
         if not compressor.has_compressed:
-            reason = reasons.of_exact_model(self.title, compressor, self._has_peers)
+            reason = reasons.of_exact_model(self.title, compressor, self._ranks, self._hosts)
         return Tally(counts, error, compressor.has_compressed, reason)
+
+
+def of_all_reduce(
+    group: dist.ProcessGroup, tensor: torch.Tensor, settings: Settings
+) -> dict[str, float]:
+    """A rank's share of a single call between hosts, whose plan only the engine knows. It leaves
+    the side information out, which the sockets then show."""
+    hosts = max(engine_for(group, tensor.device, settings).hosts) + 1
+    ranks, bits = group.size(), settings.coding(tensor.numel()).bits
+    coded = min(tensor.numel() * bits / 8, tensor.nbytes)
+    sent = 2 * (hosts - 1) * coded / ranks
+    stock = 2 * hosts * (ranks - 1) * tensor.nbytes / ranks**2
+    if hosts == 1 or bits == _config.EXACT_BITS:
+        sent = stock = 0
+    return {"sent": sent, "stock": stock, "sent across": sent, "stock across": stock}
 
 
 def total(counts: list[dict[str, float]]) -> dict[str, float]:
