@@ -83,7 +83,7 @@ class Settings:
     @property
     def bounds_error(self) -> bool:
         """If it is `adaptive`: whether by `max_error`, rather than by the link's speed."""
-        return self._value("max_error").source.value > self._value("bits").source.value
+        return bool(self._value("max_error").source.value > self._value("bits").source.value)
 
     @functools.cached_property
     def adaptive(self) -> str:

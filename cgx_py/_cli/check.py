@@ -13,7 +13,6 @@ from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -49,9 +48,9 @@ def _serve(number: int, kind: str, store: str, timeout: timedelta, parent: Conne
 
 
 @contextlib.contextmanager
-def _started(kind: str, timeout: timedelta) -> Iterator[dict[Any, BaseProcess]]:
+def _started(kind: str, timeout: timedelta) -> Iterator[dict[Connection, BaseProcess]]:
     """The ranks, by their pipes."""
-    context, ranks = multiprocessing.get_context("spawn"), {}
+    context, ranks = multiprocessing.get_context("spawn"), dict[Connection, BaseProcess]()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         for number in range(smoke.RANKS):
             ours, theirs = context.Pipe()
@@ -64,16 +63,16 @@ def _started(kind: str, timeout: timedelta) -> Iterator[dict[Any, BaseProcess]]:
         yield ranks
 
 
-def _run_step(step: smoke.Step, ranks: dict[Any, BaseProcess], seconds: int) -> _Outcome:
+def _run_step(step: smoke.Step, ranks: dict[Connection, BaseProcess], seconds: int) -> _Outcome:
     """Returns the first failure, or else rank 0's outcome."""
-    deadline, outcomes = time.monotonic() + seconds, dict[Any, _Outcome]()
+    deadline, outcomes = time.monotonic() + seconds, dict[Connection, _Outcome]()
     try:
         for pipe in ranks:
             pipe.send(step)
         while waiting := ranks.keys() - outcomes:
             if not (ready := wait(waiting, deadline - time.monotonic())):
                 return _Outcome(False, f"it did not end within {seconds} s", timed_out=True)
-            pipe = ready[0]
+            pipe = next(each for each in ranks if each in ready)
             outcomes[pipe] = pipe.recv()
             if not outcomes[pipe].passed:
                 return outcomes[pipe]

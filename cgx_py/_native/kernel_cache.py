@@ -119,4 +119,5 @@ def images_for(gpu: int, kernels: Sequence[str]) -> list[bytes]:
 def build(kernels: Sequence[str], targets: Sequence[str], force: bool) -> None:
     """Leaves a file for each kernel and target."""
     with _threads() as threads:
-        list(threads.map(lambda task: _keep(*task, force), itertools.product(kernels, targets)))
+        tasks = itertools.product(kernels, targets)
+        list(threads.map(lambda task: _keep(task[0], task[1], force), tasks))
