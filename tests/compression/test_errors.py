@@ -169,7 +169,7 @@ def resumes(rank, world):
                 true_errors(each, rank, 9 + later)
                 results.add(b"".join(raw(weight.grad) for weight in each.parameters()))
             assert len(results) == 1
-    with pytest.raises(ValueError, match="damaged: max_error has the entry"):
+    with pytest.raises(ValueError, match=r"damaged: state.max_error.0 is \(.weights.0., 9"):
         fresh.load_state_dict({**saved, "max_error": (("weights.0", 9),)})
 
 
