@@ -1,5 +1,6 @@
 """Trains with each framework, stops, and resumes. For torchrun."""
 
+import contextlib
 import csv
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.utils.data import DataLoader
 
 import cgx_py
@@ -25,6 +27,7 @@ FOLDER = Path(sys.argv[1])
 DATA = [{"x": x} for x in torch.randn(32, 256, generator=torch.Generator().manual_seed(0))]
 # With error feedback, each rank has a state of its own.
 FOR_DDP, FOR_FSDP = {"error_feedback": True}, {"weight_bits": 2}
+FOR_FSDP1 = {"weight_cache": True, "layers": {"layers.0.weight": 3}}
 
 
 class Model(lightning.LightningModule):
@@ -213,7 +216,73 @@ def with_codebooks():
         assert codes[0] == codes[1] != start
 
 
-if __name__ == "__main__":
+def pose_as_gpus():
+    """FSDP1 needs to be told of the CPU, and cannot offload from it before torch 2.14."""
+    stock = FullyShardedDataParallel.__init__
+    FullyShardedDataParallel.__init__ = lambda *args, **options: stock(
+        *args, **options | {"device_id": torch.device("cpu")}
+    )
+    FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+
+
+class OnTheCpu(lightning.pytorch.strategies.FSDPStrategy):
+    """Lightning refuses the CPU for the class itself."""
+
+
+class Forgetful(Model):
+    def configure_optimizers(self):
+        """On the CPU, FSDP1 does not restore the moments."""
+        return torch.optim.AdamW(self.layers.parameters(), lr=1e-3, betas=(0.0, 0.0))
+
+
+def check_fsdp1(state):
+    stats = state.stats()
+    assert (
+        stats["ratio"] > 6 and 0 < stats["weight_bytes_sent"] < stats["weight_bytes_uncompressed"]
+    )
+    assert [stats["layers"][f"layers.{at}.weight"]["bits"] for at in (0, 2)] == [3, 4]
+
+
+def with_lightning_and_fsdp1():
+    def fit(epochs, checkpoint=None):
+        callback = cgx_lightning.CGXCallback(**FOR_FSDP1)
+        strategy = OnTheCpu(auto_wrap_policy={nn.Linear})
+        options = {"accelerator": "cpu", "devices": 2, "strategy": strategy, "logger": False}
+        options |= {f"enable_{each}": False for each in ("checkpointing", "progress_bar")}
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=[callback], **options)
+        trainer.fit(model := Forgetful(), DataLoader(DATA, 4), ckpt_path=checkpoint)
+        check_fsdp1(callback.state)
+        return trainer, weights_of(model)
+
+    fit(1)[0].save_checkpoint(path := FOLDER / "fsdp1.ckpt")
+    assert fit(2, path)[1] == fit(2)[1]
+
+
+def with_trainer_and_fsdp1():
+    def train(name, checkpoint=None):
+        sharding = {"version": 1, "min_num_params": 1000, "state_dict_type": "SHARDED_STATE_DICT"}
+        sharding |= {"sync_module_states": False, "auto_wrap_policy": "SIZE_BASED_WRAP"}
+        options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "max_steps": 4}
+        options |= {"fsdp": True, "fsdp_config": sharding, "optim": "sgd", "save_steps": 2}
+        arguments = transformers.TrainingArguments(FOLDER / name, **options)
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+        callbacks = [callback := cgx_transformers.CGXCallback(**FOR_FSDP1)]
+        trainer = transformers.Trainer(Model(), arguments, train_dataset=DATA, callbacks=callbacks)
+        trainer.train(checkpoint)
+        assert "FSDP1" in repr(callback.state)
+        check_fsdp1(callback.state)
+        dist.barrier()
+        return weights_of(trainer.model)
+
+    assert train("fsdp1") == train("resumed", str(FOLDER / "fsdp1" / "checkpoint-2"))
+
+
+if __name__ == "__main__" and sys.argv[2:] == ["fsdp1"]:
+    pose_as_gpus()
+    with_lightning_and_fsdp1()
+    with_trainer_and_fsdp1()
+    dist.destroy_process_group()
+elif __name__ == "__main__":
     for make in (cgx_lightning.CGXCallback, cgx_transformers.CGXCallback):
         with pytest.raises(ValueError, match='unknown compression setting "bit"'):
             make(bit=4)

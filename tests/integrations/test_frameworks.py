@@ -15,10 +15,11 @@ def require(*packages):
         pytest.skip('needs pip install ".[frameworks]"')
 
 
-def test_each_framework_sends_fewer_bytes_logs_and_resumes_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("part", ["others", pytest.param("fsdp1", marks=pytest.mark.long)])
+def test_each_framework_sends_fewer_bytes_logs_and_resumes_bit_for_bit(part, tmp_path):
     require("lightning", "accelerate", "transformers", "vector_quantize_pytorch")
     two_hosts = ["--no-python", "bash", "-c", 'CGX_HOST_ID=$RANK exec "$@"', "-", sys.executable]
-    torchrun(*two_hosts, Path(__file__).with_name("frameworks.py"), tmp_path)
+    torchrun(*two_hosts, Path(__file__).with_name("frameworks.py"), tmp_path, part)
 
 
 @pytest.mark.slow
