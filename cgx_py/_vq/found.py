@@ -3,6 +3,7 @@
 Nothing here communicates, since one rank alone may copy a model. The first step aligns the ranks.
 """
 
+import math
 import warnings
 from collections.abc import Collection
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from .._config import logger
 from .._distributed.groups import resolve_group
 from .._torch_compat.fsdp import fsdp_parameter_groups
+from .._torch_compat.fsdp1 import flat_units
 from . import library
 from .optimizer_steps import follow_backward_passes
 from .wrapping import sync_groups_of
@@ -43,14 +45,16 @@ def sync_found_layers(
 
 
 def sync_found_sharded_layers(model: torch.nn.Module) -> None:
-    """Among FSDP2's ranks alone, since the job's others may run other models."""
-    meshes = (group.mesh for group in fsdp_parameter_groups(model))
-    mesh = max(meshes, key=lambda each: each.size(), default=None)
-    is_whole_job = mesh is not None and mesh.size() == dist.get_world_size()
-    if mesh is None or not (is_whole_job or mesh.ndim == 1):
+    """Among FSDP's ranks alone, since the job's others may run other models."""
+    grids = [unit.mesh.get_all_groups() for unit in fsdp_parameter_groups(model)]
+    grids += [[*filter(None, (at.shard_group, at.replica_group))] for at in flat_units(model)]
+    sizes = [math.prod(each.size() for each in groups) for groups in grids]
+    widest = grids[sizes.index(max(sizes))] if grids else []
+    is_whole_job = bool(sizes) and max(sizes) == dist.get_world_size()
+    if not (is_whole_job or len(widest) == 1):
         library.warn_about_stock_layers(model)
         return
-    group, earlier = None if is_whole_job else mesh.get_group(), sync_groups_of(model)
+    group, earlier = None if is_whole_job else widest[0], sync_groups_of(model)
     sync_found_layers(model, resolve_group(group))
     for sync_group in sync_groups_of(model):
         if sync_group not in earlier:

@@ -10,6 +10,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from .._distributed.groups import is_alone
 from .._torch_compat.autograd import after_backward, eager, in_backward
 from .._torch_compat.fsdp import fsdp_parameter_groups
+from .._torch_compat.fsdp1 import flat_units, is_managed
 from .sync_group import SyncGroup
 
 # The optimizers that train a model, with the number of updates at their last step.
@@ -24,7 +25,7 @@ def watch(sync_group: SyncGroup, model: torch.nn.Module) -> None:
 
 
 def follow_backward_passes(sync_group: SyncGroup, model: torch.nn.Module) -> None:
-    """For FSDP2, where all ranks run the same forwards. If no optimizer has made the update for a
+    """For FSDP, where all ranks run the same forwards. If no optimizer has made the update for a
     synced backward pass, the next forward does: the weights may be stepped in another way."""
     due = None
 
@@ -39,7 +40,9 @@ def follow_backward_passes(sync_group: SyncGroup, model: torch.nn.Module) -> Non
             sync_group._step()
             sync_group._updates, due = due, None  # so the next optimizer makes the next update
 
-    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+    for unit in (units := flat_units(model)):
+        unit.after_synced_gradient(on_gradient)
+    for parameter in filter(lambda each: each.requires_grad, () if units else model.parameters()):
         parameter.register_post_accumulate_grad_hook(on_gradient)
     model.register_forward_pre_hook(before_forward, prepend=True)
 
@@ -77,7 +80,8 @@ def _update(sync_group: SyncGroup, optimizers: _Optimizers, optimizer: Optimizer
 
 def _is_in_step(sync_group: SyncGroup, model: torch.nn.Module) -> bool:
     """Whether all ranks must make the same optimizer steps."""
-    return is_alone() or sync_group._ddp() is not None or any(fsdp_parameter_groups(model))
+    is_wrapped = sync_group._ddp() is not None or any(map(is_managed, model.modules()))
+    return is_alone() or is_wrapped or any(fsdp_parameter_groups(model))
 
 
 def _trains(optimizer: Optimizer, model: torch.nn.Module) -> bool:

@@ -22,7 +22,7 @@ class Quantized(NamedTuple):
 class VectorQuantizer(SyncedCodebook):
     """Replaces each vector by its nearest code. Codes are moving averages of their vectors.
 
-    Under DDP, CGX's hook or else the optimizer's step updates it. Under FSDP2 it needs
+    Under DDP, CGX's hook or else the optimizer's step updates it. Under FSDP it needs
     `cgx_py.sync_codebooks(model)`. In a single process without that, each training forward does.
 
     Args:
@@ -120,6 +120,7 @@ class VectorQuantizer(SyncedCodebook):
 
     @eager
     def _choose(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        self._cgx_return_to_fp32()
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             vectors = x.float().reshape(-1, self.dim)
             self._cgx.begin_forward()

@@ -182,6 +182,8 @@ class SyncGroup(Joinable):
         self._finish()  # left over if a backward failed
         self._buckets.clear()
         accumulators, work, start = self._accumulators(), None, []
+        for accumulator in accumulators:
+            accumulator._cgx_return_to_fp32()
         parts: Sequence[Tensor] = ()
         if accumulators:
             group, device = self._group(), accumulators[0]._cgx_device()

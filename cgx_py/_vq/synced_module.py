@@ -137,6 +137,11 @@ class SyncedModule(ObservedModule):
             if cast.dtype != torch.float32:
                 buffers[name] = original.to(cast.device, torch.float32)
 
+    def _cgx_return_to_fp32(self) -> None:
+        """FSDP1's `buffer_dtype` casts buffers without a word to their module."""
+        with torch.inference_mode(False):
+            SyncedModule._cgx_after_cast(self, own_buffers(self))
+
     def _cgx_after_load(self) -> None:
         self._cgx_after_cast(own_buffers(self))  # assign=True takes the checkpoint's dtype
         self._cgx.clear()  # its statistics were for other codes

@@ -103,6 +103,7 @@ def check_options(
         elif when == "step":
             option, remedy = "in_place_codebook_optimizer", USE_FORWARD
     if kind == "Codebook":
+        layers.refuse_flattened_codes(layer)
         if layer.affine_param and (when == "step" or not layer.sync_affine_param):
             option, remedy = "affine_param", f"set sync_affine_param=True and {USE_FORWARD}"
         elif when == "step" and layer.manual_ema_update and layer not in shared:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._reroute import rerouted
 from ..._torch_compat.autograd import eager
+from ..._torch_compat.fsdp1 import is_flattened
 from ..._torch_compat.modules import own_buffers
 from ..synced_module import SyncedModule
 from .sharded import is_sharded
@@ -106,6 +107,14 @@ class Quantize(Layer):
         return self._cgx_call("forward", names, *args, **kwargs)
 
 
+def refuse_flattened_codes(codebook: torch.nn.Module) -> None:
+    if is_flattened(codebook, "embed"):
+        raise ValueError(
+            "a learnable codebook is a part of one of FSDP1's flat parameters, where CGX cannot "
+            "start or replace its codes: to sync it, shard the model with FSDP2's fully_shard"
+        )
+
+
 class Codebook(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP sets `embed` whenever it shards or gathers it."""
@@ -142,5 +151,7 @@ class Codebook(Layer):
             self.embed.data = codes.copy_(self.embed.data)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        refuse_flattened_codes(self)  # FSDP may have come after `sync_codebooks`
+        self._cgx_return_to_fp32()
         with torch.autocast(x.device.type, enabled=False):
             return super().forward(x, *args, **kwargs)
