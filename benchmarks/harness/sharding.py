@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-import cgx_py
-
 from .bfloat16 import products_in_float
-from .language import WithLora, WordTransformer
+from .language import Pretrained, WithLora, WordTransformer
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    options: dict[str, Any] | None = None  # for compress_fsdp; None is stock FSDP2
+    options: dict[str, Any] | None = None  # for `register`; None is the stock library
     is_hybrid: bool = False
     reshards: bool = True
     sends: bool = True
@@ -38,6 +36,16 @@ class Bfloat16Transformer(WordTransformer):
                 setattr(block, name, WithLora(layer, layer.in_features, layer.out_features))
 
 
+class Bfloat16Pretrained(Pretrained):
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(next(each for each in self.modules() if isinstance(each, nn.ModuleList)))
+
+    def forward(self, windows: Tensor) -> Any:
+        with products_in_float(windows.device):
+            return super().forward(windows)
+
+
 class _NoTraffic:
     """Fills a collective's output with this rank's own values."""
 
@@ -53,15 +61,15 @@ class _NoTraffic:
                 part.copy_(input_tensor)
 
 
-def shard(
-    model: WordTransformer, method: Method, device: str, hosts: int, bits: int
-) -> cgx_py.CGXState | None:
+def under_fsdp2(
+    model: nn.Module, blocks: list[nn.Module], method: Method, device: str, hosts: int
+) -> None:
     """Collective."""
     ranks = dist.get_world_size()
     shape = (hosts, ranks // hosts) if method.is_hybrid else (ranks,)
     mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
     policy = MixedPrecisionPolicy(torch.bfloat16)
-    for module in (*model.blocks, model):
+    for module in (*blocks, model):
         sharded: Any = fully_shard(
             module, mesh=mesh, mp_policy=policy, reshard_after_forward=method.reshards
         )
@@ -69,12 +77,9 @@ def shard(
             sharded.set_custom_all_gather(_NoTraffic())
             sharded.set_custom_reduce_scatter(_NoTraffic())
     if device == "cpu":  # a GPU's host runs ahead, and so gathers the next block by itself
-        chain: list[Any] = [model, *model.blocks]
+        chain: list[Any] = [model, *blocks]
         for module, following in itertools.pairwise(chain):
             module.set_modules_to_forward_prefetch([following])
-    if method.options is None:
-        return None
-    return cgx_py.compress_fsdp(model, **{"bits": bits, **method.options})
 
 
 def bytes_after_forward(

@@ -50,15 +50,17 @@ class Task:
             return min((step + 1) / self.warmup, 1, 2 * (1 - step / count))
 
         optimizers = self.make_optimizers(ddp)
+        engine: Any = ddp if hasattr(ddp, "backward") else None  # DeepSpeed's
         schedules = [torch.optim.lr_scheduler.LambdaLR(each, rate) for each in optimizers]
         batches = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
         for step in range(1, count + 1):
             picks = torch.randint(len(self.training[0]), (self.batch,), generator=batches)
             ddp.zero_grad()
-            ddp(*(each[picks] for each in self.training)).backward()
+            loss = ddp(*(each[picks] for each in self.training))
+            engine.backward(loss) if engine else loss.backward()
             yield step
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
-                optimizer.step()
+                (engine or optimizer).step()
                 schedule.step()
 
     def true_errors(self, steps: int, **options: object) -> tuple[torch.Tensor, int]:

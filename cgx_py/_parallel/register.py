@@ -23,6 +23,7 @@ from .._vq.sync_group import SyncGroup
 from . import summary
 from .adapter import Adapter, Options
 from .ddp import DdpAdapter
+from .deepspeed import DeepSpeedAdapter
 from .fsdp1 import Fsdp1Adapter
 from .fsdp2 import Fsdp2Adapter
 from .state import CGXState
@@ -31,15 +32,8 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     DdpAdapter,
     Fsdp1Adapter,
     Fsdp2Adapter,
+    DeepSpeedAdapter,
 )
-
-# By the start of a class's full name.
-_UNSUPPORTED = {
-    "deepspeed.": (
-        "DeepSpeed is not supported, since it sends its gradients itself: use FSDP2's fully_shard "
-        "in place of ZeRO 2 or 3, and DDP with ZeroRedundancyOptimizer in place of ZeRO 1"
-    ),
-}
 
 
 class _Registration(NamedTuple):
@@ -134,7 +128,7 @@ def compress_fsdp(
 
 
 def adapter_for(model: nn.Module) -> Adapter | None:
-    """None if it is under no kind of parallelism. Raises TypeError for one that CGX lacks."""
+    """None if it is under no kind of parallelism."""
     root = _unwrapped(model)
     found = list(filter(None, (kind.find(root) for kind in ADAPTERS)))
     if len(found) > 1:
@@ -142,14 +136,7 @@ def adapter_for(model: nn.Module) -> Adapter | None:
             f"this model has parts under {found[0].KIND} and parts under {found[1].KIND}: register "
             "the former by themselves, and pass the latter to compress_fsdp"
         )
-    if found:
-        return found[0]
-    classes = dict.fromkeys(base for each in root.modules() for base in type(each).__mro__)
-    for name in (f"{each.__module__}.{each.__name__}" for each in classes):
-        for start, problem in _UNSUPPORTED.items():
-            if name.startswith(start):
-                raise TypeError(f"cgx_py.register: {problem}")
-    return None
+    return found[0] if found else None
 
 
 def take_up(adapter: Adapter, start: Callable[[Adapter], bool]) -> None:

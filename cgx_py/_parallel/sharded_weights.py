@@ -53,7 +53,7 @@ class Gathered(NamedTuple):
     """One unit's part of an all-gather."""
 
     unit: Unit
-    output: Tensor  # flat, for each rank's shard in turn
+    output: Tensor  # each rank's shard in turn: flat, or as rows that may lie apart
     own: Tensor  # flat, and it may lie in `output`
 
 

@@ -61,10 +61,8 @@ def each_kind(rank, world):
             r"<CGXState of \w+ \((DDP|FSDP2), .*4 bits; sent .*fewer.*>", repr(state)
         )
 
-    engine = type("DeepSpeedEngine", (Holder,), {"__module__": "deepspeed.runtime.engine"})(Net())
     for model, problem in [
         (Net(), "this job's 2 ranks: wrap the model in DistributedDataParallel first"),
-        (engine, "DeepSpeed is not supported.* fully_shard"),
         (Holder(DistributedDataParallel(Net()), shard(Net(), (world,))), "parts under DDP and"),
         ("model", "got a str"),
     ]:

@@ -41,8 +41,8 @@ def test_every_name_has_a_trial(path):
     assert public == {name.value for names in named for name in names}
 
 
-# Of named tuples, vector-quantize-pytorch and the Transformers Trainer.
-NOT_TORCHS = {"_fields", "_replace", "_codebook", "_get_output_dir"}
+# Of named tuples, vector-quantize-pytorch the Transformers Trainer and DeepSpeed.
+NOT_TORCHS = {"_fields", "_replace", "_codebook", "_get_output_dir", "_config"}
 # A SyncGroup is no nn.Module, and has a name in common with one.
 LOOKALIKES = {"sync_group.py: self._modules", "sync_group._modules"}
 

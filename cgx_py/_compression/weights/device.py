@@ -80,7 +80,8 @@ class DeviceModule:
         cached: each rank's shard, as a row of bytes.
     """
 
-    _rows: Tensor  # the gather's output
+    _output: Tensor
+    _rows: Tensor  # the output, or a contiguous stand-in
     _own: Tensor  # this rank's shard, which the program may drop while it is being copied
     _live: Tensor  # that copy
 
@@ -98,7 +99,10 @@ class DeviceModule:
         gpus, caller = self._gpus, torch.accelerator.current_stream(output.device)
         gpus.early.wait_stream(caller)
         with gpus.early, unrecorded():
-            self._rows = output.data.view(torch.uint8).view(self._cached.shape)
+            self._output = self._rows = output.data.view(torch.uint8).view(self._cached.shape)
+            if not self._output.is_contiguous():  # which NCCL needs
+                self._rows = self._output.new_empty(self._cached.shape)
+                self._rows.record_stream(gpus.late)
             self._own, self._live = own, own.view(torch.uint8).clone()
             row = self._rows[gpus.rank].copy_(self._cached[gpus.rank], non_blocking=True)
             differences = (row ^ self._live).split_with_sizes(self._sizes)
@@ -160,9 +164,11 @@ class DeviceModule:
                 parts = packed.to(rows.device, non_blocking=True).split_with_sizes(widths, dim=1)
                 for place, part in zip(places, parts, strict=True):
                     rows[:, place].copy_(part)
+            if rows is not self._output:
+                self._output.copy_(rows)
         self._much_changed.append(is_much and self._done is not None)  # the first fills the cache
         self._done = gpus.late.record_event()
-        del self._rows, self._own, self._live
+        del self._output, self._rows, self._own, self._live
         return self._done
 
     def _places(self, layers: Sequence[int]) -> Iterator[slice]:

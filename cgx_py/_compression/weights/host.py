@@ -35,7 +35,7 @@ class HostModule:
             offset = weights.storage_offset() // output.itemsize
             output.set_(weights.untyped_storage(), offset, output.shape, (1,))
         else:  # autograd takes no notice, as with torch's own collectives
-            output.data.view(torch.uint8).copy_(weights)
+            output.data.view(torch.uint8).view(self._cached.shape).copy_(self._cached)
         del self._output, self._live
 
 

@@ -78,7 +78,8 @@ class ShardedTrials:
         if self.clock.trial.gradients == EXACT_BITS:
             return call.stock()
         with self.clock.stopped(call.group, call.buffer.device):
-            copy, size = call.buffer.clone(), 2 * call.buffer.nbytes * (1 - 1 / call.group.size())
+            copy = call.buffer.clone()
+            size = call.layout.stock_bytes(copy.nbytes, call.group.size())
             with self.clock.sending("gradients", size, copy.device):
                 if work := call.stock():
                     work.wait()
