@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.deepspeed import needs_deepspeed
 from tests.support.ranks import ROOT, torchrun
 
 
@@ -29,3 +30,11 @@ def test_the_fine_tuning_example():
     out = torchrun(ROOT / "examples" / "finetune_trainer.py", "--steps", 4, timeout=400).stdout
     before, after, ratio = re.search(r"([\d.]+) before, ([\d.]+) after; ([\d.]+)x", out).groups()
     assert float(after) < float(before) and float(ratio) > 7
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@needs_deepspeed
+def test_both_callbacks_under_deepspeed(tmp_path):
+    require("lightning", "accelerate", "transformers")
+    torchrun(Path(__file__).with_name("with_deepspeed.py"), tmp_path, timeout=300)

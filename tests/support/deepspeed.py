@@ -17,7 +17,8 @@ BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_sc
 
 
 def import_deepspeed():
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK=str(dist.get_rank()))
+    os.environ.setdefault("LOCAL_RANK", "0")
+    os.environ.update(DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()))
     os.environ.update(WORLD_SIZE=str(dist.get_world_size()))
     import deepspeed
 
