@@ -10,6 +10,13 @@ from collections.abc import Sequence
 
 # Jetson's GPUs share no machine code with the others of their generation.
 _JETSON = {72, 87, 88, 101}
+_NAMED = {
+    "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0 12.0+PTX",
+}
 
 
 def dotted(gpu: int) -> str:
@@ -49,6 +56,9 @@ def parse_list(text: str, known: Sequence[int]) -> list[str]:
     """The targets of a TORCH_CUDA_ARCH_LIST."""
     targets = []
     for entry in filter(None, re.split(r"[\s;,'\"]+", text)):
+        if entry.lower() in _NAMED:
+            targets += parse_list(_NAMED[entry.lower()], known)
+            continue
         match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+ptx)?", entry.lower())
         if not match or int(match[1] + match[2]) not in known:
             raise ValueError(
