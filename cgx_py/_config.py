@@ -190,7 +190,7 @@ def without(settings: Settings, option: str, why: str) -> Settings:
 
 def without_weights(settings: Settings) -> Settings:
     for option in ("weight_cache", "weight_bits"):
-        settings = without(settings, option, "is for the weights that FSDP2 gathers")
+        settings = without(settings, option, "is for the weights of a model that is registered")
     return settings
 
 

@@ -9,6 +9,7 @@ updates them, and hands them out with `cgx_py.all_gather`. CGX_LOG_LEVEL=INFO sh
 import argparse
 import os
 import pydoc_data.topics
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ CONTEXT, BATCH, WIDTH = 12, 256, 192
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Brings the singular values of each near 1, by Muon's Newton-Schulz iteration."""
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
         gram = x @ x.mT
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
@@ -31,19 +32,20 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class ShardedMuon(torch.optim.Optimizer):
     """The matrices of a parameter group must have one shape. Only their owner keeps momentum."""
 
-    def __init__(self, groups: list[dict], lr: float, bits: int) -> None:
+    def __init__(self, groups: list[dict[str, Any]], lr: float, bits: int) -> None:
         super().__init__(groups, {"lr": lr, "bits": bits})
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         world, rank = dist.get_world_size(), dist.get_rank()
 
         def stacked(matrices: list[Tensor]) -> Tensor:
             """Each rank's share in turn, padded with zeros."""
             padding = [torch.zeros_like(matrices[0])] * (-len(matrices) % world)
-            return torch.stack(matrices + padding).unflatten(0, (world, -1))
+            return torch.stack(matrices + padding).view(world, -1, *matrices[0].shape)
 
-        reductions, gathers = [], []
+        reductions: list[tuple[Any, Tensor]] = []
+        gathers: list[tuple[Any, Tensor]] = []
         for group in self.param_groups:
             gradients = stacked([each.grad for each in group["params"]])
             own = torch.empty_like(gradients[rank])
@@ -74,7 +76,8 @@ class Model(nn.Module):
         x = self.embed(text).flatten(1)
         for up, down in zip(self.ups, self.downs, strict=True):
             x = x + down(up(nn.functional.rms_norm(x, [WIDTH])).relu())
-        return self.head(nn.functional.rms_norm(x, [WIDTH]))
+        logits: Tensor = self.head(nn.functional.rms_norm(x, [WIDTH]))
+        return logits
 
 
 def main() -> None:
@@ -102,6 +105,7 @@ def main() -> None:
         model.zero_grad()
         loss.backward()
         for each in others:
+            assert each.grad is not None
             cgx_py.all_reduce(each.grad, args.bits)
         for optimizer in optimizers:
             optimizer.step()

@@ -29,7 +29,7 @@ from .._torch_compat.ddp import (
 )
 from .._vq.library import warn_about_stock_layers
 from .._vq.optimizer_steps import live_sync_groups
-from . import summary
+from . import broadcasts, summary
 from .adapter import Adapter, Options
 from .buckets import taper_buckets
 from .ddp_hook import cgx_hook, may_be_last
@@ -136,6 +136,7 @@ def replace_hook(
     *before: Callable[[dist.GradBucket], None],
 ) -> None:
     """As `set_hook`. The model's codebooks learn alike under every such hook."""
+    broadcasts.note_hook(state)
     set_hook(ddp, state, hook, *before, functools.partial(_step_codebooks, weakref.ref(ddp)))
 
 

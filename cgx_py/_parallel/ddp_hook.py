@@ -20,7 +20,7 @@ from .._distributed.exact import exact
 from .._distributed.wrappers import name_in, wrapper_of
 from .._torch_compat.autograd import after_backward, eager, in_backward
 from .._torch_compat.ddp import hooks_of, is_join_enabled, reduced_parameters
-from . import zero
+from . import broadcasts
 from .join import ActiveRanks
 from .state import CGXState
 
@@ -72,8 +72,7 @@ def _start(
 
     if not state._is_announced and compressor.takes(buffer):
         state._announce([group], buffer.device)
-    if is_last is not False:
-        zero.count_broadcasts()
+    broadcasts.watch_zero()
     if is_last:
         after_backward(functools.partial(compressor.send_used_rows, group))
     if is_last and in_backward() and buffer.is_cpu:

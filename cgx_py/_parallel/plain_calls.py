@@ -23,7 +23,7 @@ from .._distributed.connection import GroupInfo
 from .._distributed.groups import cgx_backend
 from .._torch_compat.ddp import Hook, has_python_reducer, hook_states, hooks_of
 from .._vq.library.checks import PACKAGE
-from . import register, summary
+from . import broadcasts, register, summary
 from .adapter import Adapter
 from .ddp import DdpAdapter, NewDdp, own_hook_of, replace_hook
 from .ddp_hook import cgx_hook
@@ -124,6 +124,7 @@ def _follow_variables(ddp: DistributedDataParallel, state: object) -> None:
 
 def _on_hook(ddp: DistributedDataParallel, state: object, hook: Hook) -> bool:
     """Returns whether it has registered the script's hook."""
+    broadcasts.note_hook(state)
     is_ours, replaces = isinstance(state, CGXState), register.release(ddp)
     if isinstance(state, CGXState) and dist.is_initialized():
         state._group_for(ddp)

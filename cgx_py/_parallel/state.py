@@ -36,8 +36,8 @@ class CGXState:
             step. On a "cgx" group, plain `all_reduce` calls are exact once the hook is on it.
         layer_min_size: parameters with fewer values stay exact (1024 by default), as do 1-D ones.
         compression_params: any of `bits`, `max_error`, `min_bits`, `codec`, `bucket_size`,
-            `stochastic`, `error_feedback`, `precondition` and `seed`, the same on every rank. They
-            beat the `CGX_*` variables, which are read now.
+            `stochastic`, `error_feedback`, `precondition`, `weight_cache` and `seed`, the same on
+            every rank. They beat the `CGX_*` variables, which are read now.
         model: names the parameters. The hook also updates the codebooks that it finds there.
         layers: bits by name pattern, such as `{"*.embed*": 8, "head.*": 32}`. The first match wins.
         grad_scaler: the loop's GradScaler, so that residuals and histories follow the loss scale.
@@ -73,7 +73,8 @@ class CGXState:
         if not isinstance(post_local_sgd, PostLocalSGDState | None):
             raise TypeError(f"post_local_sgd={post_local_sgd!r}: expected a PostLocalSGDState")
         size = whole_number("layer_min_size", layer_min_size, 0)
-        settings = _config.without_weights(_config.read(_config.Use.hook, compression_params or {}))
+        settings = _config.read(_config.Use.hook, compression_params or {})
+        settings = _config.without(settings, "weight_bits", "is for the weights that FSDP2 gathers")
         wrappers.watch()
         module = model
         if isinstance(model, DistributedDataParallel):

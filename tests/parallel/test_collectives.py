@@ -15,24 +15,15 @@ from torch import nn
 
 import cgx_py
 from cgx_py._compression.weights import host_memory, keyed
-from tests.support import devices, sockets
+from tests.support import devices
 from tests.support.ranks import random_values, raw, run_ranks, squared_error
+from tests.support.sockets import sent_by_all
 
 SUM = dist.ReduceOp.SUM
 
 
 def values(*shape, seed, dtype=torch.float32):
     return devices.here(random_values(*shape, seed=seed, dtype=dtype))
-
-
-def sent_by_all(call):
-    """The bytes that all ranks put on their sockets."""
-    before = sockets.bytes_written()
-    call()
-    dist.barrier()
-    counts = [0] * dist.get_world_size()
-    dist.all_gather_object(counts, sockets.bytes_written() - before)
-    return sum(counts)
 
 
 def cached_bytes():
@@ -174,7 +165,9 @@ def all_forms(rank, world):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize(("hosts", "backend"), [("ab", "stock"), ("aba", "cgx")])
+@pytest.mark.parametrize(
+    ("hosts", "backend"), [pytest.param("aabb", "cgx", marks=pytest.mark.long), ("aba", "stock")]
+)
 def test_the_calls_take_what_torchs_do(hosts, backend):
     run_ranks(all_forms, len(hosts), hosts=hosts, backend=backend)
 

@@ -381,9 +381,9 @@ class Packed:
 def misuse(rank, world):
     with pytest.raises(ValueError, match='weight_bits="auto": expected 1 to 8, or 32'):
         cgx_py.compress_fsdp(shard(Net(), (world,)), weight_bits="auto")
-    with pytest.raises(ValueError, match="weight_cache is for the weights that FSDP2 gathers"):
-        cgx_py.register(DistributedDataParallel(Net()), **CACHE)
     with pytest.raises(ValueError, match="weight_bits is for the weights that FSDP2 gathers"):
+        cgx_py.register(DistributedDataParallel(Net()), weight_bits=8)
+    with pytest.raises(ValueError, match="weight_bits is for the weights of a model"):
         cgx_py.all_reduce(torch.ones(99), weight_bits=8)
 
     twin, model, lossy = (shard(Net(), (world,)) for _ in range(3))
@@ -398,7 +398,7 @@ def misuse(rank, world):
 
     os.environ["CGX_WEIGHT_CACHE"] = " 'Yes'\r"
     with pytest.warns(UserWarning, match="CGX_WEIGHT_CACHE is for the weights"):
-        cgx_py.register(DistributedDataParallel(Net()))
+        cgx_py.ModelAverager(1)
     model = shard(Net(), (world,))
     stock = model._get_fsdp_state()._fsdp_param_group._all_gather_comm
     cgx_py.register(model)

@@ -5,6 +5,8 @@ import os
 import socket
 import struct
 
+import torch.distributed as dist
+
 # Offsets in the kernel's struct tcp_info.
 _NOT_SENT, _BYTES_SENT, _BYTES_RETRANSMITTED = 144, 200, 208
 
@@ -22,3 +24,13 @@ def bytes_written() -> int:
             total += struct.unpack_from("Q", info, _BYTES_SENT)[0]
             total -= struct.unpack_from("Q", info, _BYTES_RETRANSMITTED)[0]
     return total
+
+
+def sent_by_all(call):
+    """Collective. The bytes that all ranks put on their sockets."""
+    before = bytes_written()
+    call()
+    dist.barrier()
+    counts = [0] * dist.get_world_size()
+    dist.all_gather_object(counts, bytes_written() - before)
+    return sum(counts)

@@ -16,6 +16,7 @@ from ..._distributed.channel import Channel
 from ..._distributed.hosts import share_file
 from ..._distributed.rendezvous import raise_together
 
+ALIGNMENT = 16
 # The rest is left to the job, which has not made its first step yet.
 _MOST_OF_FREE = 0.9
 # A container's limit, usage, and the part of that which is a cache of files: cgroup 2, then 1.
@@ -27,7 +28,7 @@ _CGROUPS = (
 
 def aligned(size: int) -> int:
     """So that what follows can be viewed as any dtype."""
-    return size + -size % 16
+    return size + -size % ALIGNMENT
 
 
 def in_megabytes(size: int) -> str:
@@ -82,7 +83,7 @@ def _unpin(address: int, device: torch.device) -> None:
 class HostMemory:
     """Hands out zeroed bytes, at the same places on all ranks of a host.
 
-    If no size is `expected`, it grows by eighths, and only while it holds less than is left free.
+    If no size is `expected`, it grows only while it holds less than is left free.
     """
 
     def __init__(self, channel: Channel, device: torch.device, expected: int) -> None:
@@ -97,8 +98,8 @@ class HostMemory:
     def take(self, size: int) -> Tensor:
         """Collective. Raises MemoryError on all ranks if any host has too little."""
         if size > len(self._unused):
-            ahead = self._expected - self.nbytes if self._expected else self.nbytes // 8
-            self._unused = self._share(max(size, ahead))
+            ahead = self.nbytes // 8 if len(self._segments) > 8 else 0  # each takes a descriptor
+            self._unused = self._share(max(size, self._expected - self.nbytes, ahead))
             self._segments.append(self._unused)
             self.nbytes += len(self._unused)
         taken, self._unused = self._unused[:size], self._unused[aligned(size) :]

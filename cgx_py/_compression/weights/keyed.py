@@ -25,7 +25,7 @@ def is_plain(tensor: object) -> bool:
 
 
 class KeyedCache(WeightCache):
-    """Its methods are collective. When it is full, it starts anew, on all ranks at once."""
+    """Its gathers are collective. When it is full, it starts anew, on all ranks at once."""
 
     SHARES_FETCHES = False  # so a gather ends whether or not anybody waits for it
 
@@ -38,8 +38,14 @@ class KeyedCache(WeightCache):
         traffic: WeightTraffic,
     ) -> None:
         super().__init__(group, device, hosts, expected, traffic)
-        self._modules: dict[str, CachedModule] = {}
+        self._by_name: dict[str, CachedModule] = {}
         self._balance = 0  # the bytes of those, less those of the ones that they have replaced
+
+    def count_in(self, traffic: WeightTraffic) -> None:
+        """From now on. Not collective."""
+        self._traffic.cached -= self._memory.nbytes
+        self._traffic = traffic
+        traffic.cached += self._memory.nbytes
 
     def gather(self, name: str, output: Tensor, own: Tensor) -> dist.Work:
         """For flat tensors."""
@@ -54,7 +60,7 @@ class KeyedCache(WeightCache):
 
         They pass through host memory whole, since any rank may have changed its own.
         """
-        requests, fetches = [], []
+        requests, fetches, gpus = [], [], set[torch.device]()
         for name, (owner, given) in parts.items():
             # In this order each is aligned. Autograd takes no notice of writes to `data`.
             tensors = sorted((each.data for each in given), key=lambda each: -each.itemsize)
@@ -68,28 +74,34 @@ class KeyedCache(WeightCache):
                 _copy(_views_of(own, tensors), tensors)
             else:
                 fetches.append((tensors, cached))
+            gpus |= {each.device for each in tensors if not each.is_cpu}
+        streams = list(map(torch.accelerator.current_stream, gpus))
+        for stream in streams:
+            stream.synchronize()
         self.start(requests).wait()
         for tensors, cached in fetches:
             _copy(tensors, _views_of(cached, tensors))
+        for stream in streams:  # before the cache changes again
+            stream.synchronize()
 
     def _module(self, name: str, layout: ShardLayout, rows: int) -> CachedModule:
-        if old := self._modules.get(name):
+        if old := self._by_name.get(name):
             if old.layout == layout:
                 return old
-            self._balance -= 2 * bytes_of(self._modules.pop(name).layout)
+            self._balance -= 2 * bytes_of(self._by_name.pop(name).layout)
             del old
         if self._balance < 0:
             self._clear()
-        if len(self._modules) == _MOST_MODULES:
+        if len(self._by_name) == _MOST_MODULES:
             self._clear(f"has {_MOST_MODULES} keys")
         try:
             module = self._add(name, layout, rows)
         except MemoryError:
-            if not self._modules:
+            if not self._by_name:
                 raise
             self._clear("has filled the memory that it may take")
             module = self._add(name, layout, rows)
-        self._modules[name] = module
+        self._by_name[name] = module
         self._balance += bytes_of(layout)
         return module
 
@@ -102,7 +114,7 @@ class KeyedCache(WeightCache):
             )
         self._channel.submit(lambda: None).result()  # after the gathers that are under way
         self._traffic.cached -= self._memory.nbytes
-        self._modules, self._balance = {}, 0
+        self._by_name, self._balance = {}, 0
         self._memory.clear()
 
 
@@ -114,8 +126,5 @@ def _views_of(memory: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """It has ended when this returns."""
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source, non_blocking=True)
-    for device in {each.device for each in (*targets, *sources) if not each.is_cpu}:
-        torch.accelerator.current_stream(device).synchronize()

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
 from cgx_py._compression.weights import cache, host_memory
 from cgx_py._compression.weights.layout import flat_layout
 from cgx_py._compression.weights.traffic import WeightTraffic
 from tests.support.native.simulation import STOCK_NCCL, upload
+from tests.support.native.training import backward, make_model
 from tests.support.ranks import random_values, raw
 
 pytestmark = pytest.mark.slow
@@ -65,14 +67,69 @@ def gathers_several_modules(fake, rank, world, hosts):
         assert [raw(outputs[at]) for at in chosen] == [raw(truths[at]) for at in chosen]
 
 
+def broadcasts_as_torch(fake, rank, world):
+    """Writes to the buffers and the weights are still queued when each broadcast begins."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    results = []
+    for caches in (False, True):
+        model, seen = make_model(), []
+        model.register_buffer("table", random_values(300, 300, seed=0).T)
+        model.register_buffer("count", torch.zeros(3, dtype=torch.int8))
+        ddp = DistributedDataParallel(model.to("fake"))
+        state = cgx_py.register(ddp, weight_cache=caches)
+        zero = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=0.01, foreach=False)
+        for step in range(3):
+            model.table[step].add_(rank + 1), model.count.add_(rank + 1)
+            backward(ddp, rank, step)
+            zero.step()
+            seen += [each.clone() for each in model.state_dict().values()]
+        results.append((list(map(raw, seen)), state.stats()))
+    (stock, exact), (cached, stats) = results
+    assert stock == cached and stats["weight_bytes_sent"] < 0.8 * exact["weight_bytes_sent"]
+    assert stats["weight_cache_bytes"] > sum(each.nbytes for each in model.state_dict().values())
+
+
+def broadcasts_from_callbacks(fake, rank, world):
+    """As ZeRO does when it steps during the backward pass, which is safe only on a device."""
+    from torch.distributed.algorithms.ddp_comm_hooks import ddp_zero_hook
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    results = [[raw(each) for each in make_model().parameters()]]
+    for caches in (False, True):
+        ddp = DistributedDataParallel(make_model().to("fake"))
+        zero = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, overlap_with_ddp=True)
+        state = cgx_py.CGXState(compression_params={"weight_cache": caches})
+        hook = ddp_zero_hook.hook_with_zero_step_interleaved(cgx_py.cgx_hook, ddp, zero)
+        ddp.register_comm_hook(state, hook)
+        for step in range(4):
+            backward(ddp, rank, step)
+        results.append([raw(each) for each in ddp.parameters()])
+    assert results[0] != results[1] == results[2] and state.stats()["weight_cache_bytes"]
+
+
+def is_left_to_torch_in_a_graph(fake, rank, world):
+    output, own = upload(torch.zeros(world)), upload(torch.zeros(1))
+    cgx_py.all_gather(output, own, "captured")
+    fake.synchronize(), fake.use_new_stream(), fake.begin_capture()
+    cgx_py.all_gather(output, own, "captured")
+    replay = fake.end_capture()
+    own.fill_(rank + 1)
+    replay()
+    assert output.tolist() == list(range(1, world + 1))
+
+
 def single_calls(fake, rank, world, hosts):
     host_memory.pin = lambda memory, device: fake.pin(memory)
     if world == 2:  # where both devices take the same routes
         scatters_as_the_cpu(fake, rank, world)
+        broadcasts_from_callbacks(fake, rank, world)
     gathers_without_a_wait(fake, rank, world)
     gathers_several_modules(fake, rank, world, [ord(each) - ord("a") for each in hosts])
+    broadcasts_as_torch(fake, rank, world)
+    is_left_to_torch_in_a_graph(fake, rank, world)
 
 
 @pytest.mark.parametrize(("hosts", "backend"), [("ab", "cgx"), ("aba", STOCK_NCCL)])
-def test_single_calls_and_gathers_of_several_modules(run, hosts, backend):
+def test_single_calls_broadcasts_and_gathers_of_several_modules(run, hosts, backend):
     run(single_calls, hosts, world=len(hosts), hosts=hosts, backend=backend)
