@@ -24,6 +24,7 @@ from torch.distributed.fsdp import (
     StateDictType,
 )
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import cgx_py
 from cgx_py._config import RUN_VARIABLE
@@ -317,6 +318,47 @@ def each_wrapping(rank, world):
 
 def test_names_are_plain_however_it_is_wrapped():
     run_ranks(each_wrapping, 2, hosts="ab")
+
+
+def with_tensor_parallelism(rank, world):
+    """Its ranks reduce the layers that they do not split in separate groups."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    plan = {"body.1": ColwiseParallel(), "body.2": RowwiseParallel()}
+    twin, model = (
+        flatten(
+            parallelize_module(Net(), mesh["tensor"], plan), device_mesh=mesh["data"], **ORIGINAL
+        )
+        for _ in range(2)
+    )
+    cgx_py.register(model, weight_cache=True)
+    for each in (twin, model):
+        each(rank // 2).backward()
+    got, expected = (
+        torch.cat([at.grad for at in each.parameters() if at.grad is not None])
+        for each in (model, twin)
+    )
+    assert 1e-4 < squared_error(got, expected) < 0.05
+    return raw(model.body[0].weight.grad)
+
+
+@pytest.mark.long
+def test_replicas_under_tensor_parallelism_stay_identical():
+    results = run_ranks(with_tensor_parallelism, 4, hosts="aabb")
+    assert results[0] == results[1] != results[2] == results[3]
+
+
+def alone(rank, world):
+    twin, model = flatten(Net()), flatten(Net())
+    cgx_py.register(model, weight_cache=True)
+    for each in (twin, model):
+        each(0).backward()
+    assert all(
+        a.grad.equal(b.grad) for a, b in zip(twin.parameters(), model.parameters(), strict=True)
+    )
+
+
+def test_with_one_rank_it_changes_nothing():
+    run_ranks(alone, 1, backend="gloo")
 
 
 def with_a_hook(model, calls):
