@@ -35,14 +35,16 @@ class Unit(Protocol):
     Attributes:
         shard_group: the ranks that each hold a part of them. None if they are not sharded.
         replica_group: the ranks that hold the same part. None if there is only one.
-        flat_shard: the length and dtype of a rank's part of a gather, if the parts are cut without
-            regard to the parameters. Their shards' shapes are not used then.
     """
 
     shard_group: dist.ProcessGroup | None
     replica_group: dist.ProcessGroup | None
     device: torch.device
-    flat_shard: tuple[int, torch.dtype] | None
+
+    @property
+    def flat_shard(self) -> tuple[int, torch.dtype] | None:
+        """The length and dtype of a rank's part of a gather, if the parts are cut without regard to
+        the parameters. Their shards' shapes are not used then."""
 
     def describe(self) -> list[ShardedParameter]:
         """In their order in a rank's part of a buffer: each one's module, the parameter itself, the
