@@ -18,14 +18,14 @@ KNOWN = [70, 75, 80, 86, 87, 89, 90, 100, 103, 120, 121]
     [
         ("8.0;8.6+PTX", ["sm_80", "sm_86", "compute_86"]),
         ('"7.5 9.0a 7.5"\r', ["sm_75", "sm_90a"]),
-        ("8.0, 12.0+ptx", ["sm_80", "sm_120", "compute_120"]),
+        ("Ampere, 12.0+ptx", ["sm_80", "sm_86", "compute_86", "sm_120", "compute_120"]),
     ],
 )
 def test_a_list_of_architectures(text, targets):
     assert architectures.parse_list(text, KNOWN) == targets
 
 
-@pytest.mark.parametrize("entry", ["sm_80", "80", "6.1", "Ampere"])
+@pytest.mark.parametrize("entry", ["sm_80", "80", "6.1"])
 def test_a_bad_architecture_is_named(entry):
     with pytest.raises(ValueError, match=f"TORCH_CUDA_ARCH_LIST has '{entry}': .* 7.5 8.0 8.6"):
         architectures.parse_list(f"8.0 {entry}", KNOWN)
