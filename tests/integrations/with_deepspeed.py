@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import accelerate
 import lightning
 import torch
 import torch.distributed as dist
@@ -96,6 +97,12 @@ if __name__ == "__main__":
     sys.modules["lightning.pytorch.strategies.deepspeed"].CUDAAccelerator = OnCpus
     for stage in (2, 3):
         with_lightning(stage)
+    # Without a GPU, Accelerate would take each rank for a job of its own.
+    accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
+    accelerate.PartialState._prepare_backend = lambda *_: (
+        "gloo",
+        accelerate.DistributedType.MULTI_GPU,
+    )
     for stage in (2, 3):
         with_trainer(stage)
     dist.barrier()

@@ -101,13 +101,12 @@ class _Reducer:
 
     def _in_buckets(self) -> _Gradients:
         """Not all parameters, since one that was sent earlier may still point into the bucket."""
-        optimizer = self._optimizer
-        for entry in (each for bucket in optimizer.ipg_buckets.values() for each in bucket.params):
-            if isinstance(entry, Tensor):
-                yield entry, entry.grad
+        for bucket in self._optimizer.ipg_buckets.values():
+            if groups := getattr(self._optimizer, "bit16_groups", None):  # at stages 1 and 2
+                parameters = (groups[group][index] for group, index, _ in bucket.params)
+                yield from zip(parameters, bucket.grads, strict=True)
             else:
-                parameter = optimizer.bit16_groups[entry[0]][entry[1]]
-                yield parameter, optimizer.get_gradient_for_reduction(parameter)
+                yield from ((each, each.grad) for each in bucket.params)
 
     def _in_fp32_buffers(self) -> _Gradients:
         optimizer = self._optimizer

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-_VERSIONS = "0.18", "0.19", "0.20"
+_VERSIONS = "0.19", "0.20"
 # Those that derive from them, such as ZenFlow's and SuperOffload's, send in their own ways.
 _ZERO_OPTIMIZERS = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
 # Of "zero_optimization", by their names in the code. All others must keep their defaults.
@@ -28,14 +28,13 @@ def problem_with(engine: Any) -> str:
     version = sys.modules["deepspeed"].__version__
     if ".".join(version.split(".")[:2]) not in _VERSIONS:
         return (
-            f"does not know DeepSpeed {version}: install one from {_VERSIONS[0]} to "
-            f"{_VERSIONS[-1]}, upgrade cgx_py"
+            f"does not know DeepSpeed {version}: install {' or '.join(_VERSIONS)}, upgrade cgx_py"
         )
     config = engine._config.zero_config
     for name, field in type(config).model_fields.items():
         value = getattr(config, name)
         if name not in _OPTIONS and value != field.get_default(call_default_factory=True):
-            is_zero_plus_plus = name.startswith(("zero_quantized", "zeropp"))
+            is_zero_plus_plus = name.startswith("zero_quantized")
             return (
                 f"does not work with DeepSpeed's zero_optimization.{field.alias or name}={value!r}"
                 f"{', whose place it takes' * is_zero_plus_plus}: remove that from the config"
