@@ -41,3 +41,8 @@ def backward_passes_so_far() -> int:
     leaf.register_hook(lambda _: ids.append(backward_id()))  # type: ignore[no-untyped-call]
     torch.autograd.backward(leaf)
     return ids[0]
+
+
+def mark_of_passes() -> tuple[int, int]:
+    """Changes with each forward pass that this thread records, and with each running backward."""
+    return torch._C._autograd._get_sequence_nr(), backward_id()

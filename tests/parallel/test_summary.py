@@ -20,6 +20,7 @@ from cgx_py._parallel.summary.board import Figures
 from cgx_py._parallel.summary.saving import line_for
 from cgx_py._run.attach import attach
 from tests.support import sockets
+from tests.support.deepspeed import needs_deepspeed
 from tests.support.parallel_jobs import WIDTH, block, by_hand, bytes_per_step, in_turn, stepper
 from tests.support.ranks import run_ranks
 from tests.support.two_hosts import run_on_two_hosts
@@ -50,8 +51,15 @@ def counted(rank, world, name, log, has_twin):
     [
         ("pipeline", "abcd", {}, None, "% of it is in other calls, which stay exact"),
         ("by hand", "abc", {}, None, "(7."),
+        pytest.param(
+            *("zero 2", "ab", {"CGX_WEIGHT_CACHE": "1"}, None, "up to step 10,"),
+            marks=[pytest.mark.long, needs_deepspeed],
+        ),
         # gloo's reduce-scatter sends twice what NCCL's does, so these have no twin.
         ("fsdp", "ab", {}, 2 * 2 * 4 * LAYER, "; --weight-cache would save most, about 6"),
+        pytest.param(
+            "fsdp1", "ab", {}, 2 * 4 * 2 * LAYER, "--weight-cache", marks=pytest.mark.long
+        ),
         pytest.param(
             *("fsdp", "abc", {"CGX_WEIGHT_CACHE": "1"}, 2 * 4 * 4 * LAYER, "; --bits 2, which can"),
             marks=pytest.mark.long,
@@ -65,7 +73,7 @@ def test_the_saving_is_that_at_the_sockets(name, hosts, env, stock, advice, tmp_
     log = (tmp_path / "log").read_text()
     assert last_saving(log) == pytest.approx((sent, (stock or twin) / sent), rel=0.1)
     assert f"the TCP traffic of all {len(hosts)} ranks" in log and advice in log
-    assert name == "by hand" or ("is normal for 4 bits" in log and log.count("cgx: ") == 2)
+    assert name == "by hand" or ("is normal for 4 bits" in log and log.count("cgx: ") == 2), log
 
 
 @pytest.mark.long
@@ -187,11 +195,14 @@ def long_job(rank, world, log):
     start(log)
     if rank:
         job._job.board._exchange = lambda *_: threading.Event().wait()
-    model = DistributedDataParallel(block(1))
+    model = DistributedDataParallel(nn.Linear(WIDTH, 8))
     compiled = torch.compile(Plain([torch.zeros(1)], {}).step, backend="eager", fullgraph=True)
     step = in_turn(model)
+    again = Plain([torch.zeros(1)], {})  # as DeepSpeed steps each group of parameters
     for _ in range(170):
         step()
+        again.step()
+        again.step()
     compiled()
     if rank == 0:
         job._job.board.finish()

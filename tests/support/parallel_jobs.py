@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.deepspeed import BF16, initialize
 from tests.support.two_hosts import bytes_on_link
 
 WIDTH = 512  # enough for the packets' headers not to matter
@@ -79,7 +80,23 @@ def by_hand(reduce):
     return stepper([model], backward)
 
 
+def under_deepspeed(stage):
+    """It steps its optimizer once for each of the two groups."""
+    model = block()
+    optimizer = torch.optim.AdamW([{"params": each.parameters()} for each in model[::2]], lr=2e-5)
+    buckets = {"reduce_bucket_size": 10**6}
+    engine = initialize(stage, buckets, model, optimizer, **BF16)
+
+    def step():
+        engine.backward(engine(torch.randn(16, WIDTH).bfloat16()).float().square().mean())
+        engine.step()
+
+    return step
+
+
 JOBS = {
+    "zero 2": lambda: under_deepspeed(2),
+    "fsdp1": lambda: in_turn(FullyShardedDataParallel(block(), device_id=torch.device("cpu"))),
     # Under `cgx run`, it has taken the advice.
     "by hand": lambda: by_hand(
         (sys.modules["cgx_py"] if os.getenv("_CGX_RUN") else dist).all_reduce

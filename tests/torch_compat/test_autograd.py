@@ -55,3 +55,13 @@ def test_counting_backward_passes():
     torch.ones(1, requires_grad=True).exp().backward()
     with torch.no_grad():
         assert compat.backward_passes_so_far() == before + 2
+
+
+@tries("mark_of_passes")
+def test_telling_whether_a_pass_has_run():
+    weight, before = torch.ones(1, requires_grad=True), compat.mark_of_passes()
+    with torch.no_grad():
+        weight.mul_(2)
+    assert compat.mark_of_passes() == before
+    weight.exp()
+    assert compat.mark_of_passes() != before

@@ -19,7 +19,7 @@ from ..._compression.compressor import Compressor
 from ..._config import EXACT_BITS, Settings, logger
 from ..._distributed.hosts import host_identity
 from ..._distributed.launchers import find_place
-from ..._torch_compat.autograd import backward_passes_so_far
+from ..._torch_compat.autograd import backward_passes_so_far, mark_of_passes
 from . import reasons
 from .board import Board, Figures
 from .models import bits_of, route_of, savings
@@ -45,7 +45,7 @@ class _Job:
     has_uncounted: bool = False
     has_verdict: bool = False
     steps: int = 0
-    optimizers: set[int] = dataclasses.field(default_factory=set)  # the ids of this step's
+    optimizers: dict[int, object] = dataclasses.field(default_factory=dict)  # this step's, by id
     next_figures: int = _WARM_UP
     next_line: int = _FIRST_LINE_STEP
     figures_step: int = 0
@@ -139,16 +139,18 @@ def _count_steps() -> None:
 
 
 def _after_step(optimizer: object, *_: object) -> None:
-    """Several optimizers make one step, until one of them comes again."""
+    """Several optimizers make one step, until one of them comes again after a further pass.
+    DeepSpeed steps the same one for each group of parameters."""
     if torch.compiler.is_compiling():  # a compiled step must not change
         return
-    if id(optimizer) in _job.optimizers:
+    mark = mark_of_passes()
+    if _job.optimizers.get(id(optimizer), mark) != mark:
         _job.optimizers.clear()
     if not _job.optimizers:
         _job.steps += 1
         if _job.steps >= min(_job.next_figures, _job.next_line):
             _take_figures(_job.steps)
-    _job.optimizers.add(id(optimizer))
+    _job.optimizers[id(optimizer)] = mark
 
 
 @or_else(None)

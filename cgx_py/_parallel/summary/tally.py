@@ -76,7 +76,8 @@ class Model:
         if bits > 2 and not (settings.adaptive or settings.disable or (error and error.excess > 1)):
             fewer = 4 if bits > 4 else 2
             option = _spelled(bits=fewer) + ", which can cost quality," * (fewer < 4)
-            counts[OPTION + option] = gradients.sent * (1 - fewer / min(bits, 16))
+            widest = max((each["wire_bits"] for each in stats["layers"].values()), default=16)
+            counts[OPTION + option] = gradients.sent * (1 - fewer / min(bits, max(widest, 16)))
         reason = ""
         if not compressor.has_compressed:
             reason = reasons.of_exact_model(self.title, compressor, self._ranks, self._hosts)
