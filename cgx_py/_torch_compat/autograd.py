@@ -38,7 +38,7 @@ def after_backward(action: Callable[[], object]) -> None:
 def backward_passes_so_far() -> int:
     """In this process. It makes one more, whose id is their number."""
     ids, leaf = [], torch.zeros((), device="cpu", requires_grad=True)
-    leaf.register_hook(lambda _: ids.append(backward_id()))  # type: ignore[no-untyped-call]
+    leaf.register_hook(lambda _: ids.append(backward_id()))
     torch.autograd.backward(leaf)
     return ids[0]
 
