@@ -62,7 +62,8 @@ class _Run:
         self, name: str, method: Method, words: tasks.Task, args: argparse.Namespace
     ) -> None:
         self.model = model = _make_model(name, args).to(args.device)
-        self.weights, blocks = sum(each.numel() for each in model.parameters()), list(model.blocks)
+        self.weights: int = sum(each.numel() for each in model.parameters())
+        blocks = list(model.blocks)
         if args.library == "fsdp2":
             sharding.under_fsdp2(model, blocks, method, args.device, args.hosts or args.ranks)
         elif args.library == "fsdp1":

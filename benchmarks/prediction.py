@@ -39,8 +39,8 @@ def _steps(
     sizes = args.vocabulary, args.width, args.layers
     model: nn.Module
     if args.fsdp:
-        model = sharding.Bfloat16Transformer(*sizes).to(args.device)
-        sharding.shard(model, sharding.Method(), args.device, args.ranks, 32)
+        model = own = sharding.Bfloat16Transformer(*sizes).to(args.device)
+        sharding.under_fsdp2(own, list(own.blocks), sharding.Method(), args.device, args.ranks)
     else:
         model = DistributedDataParallel(language.WordTransformer(*sizes).to(args.device))
     if options:

@@ -54,7 +54,7 @@ def without_traffic() -> Iterator[None]:
     def reduce(*_: object, **__: object) -> None:
         pass
 
-    gathers = {"allgather_fn": gather, "all_gather_into_tensor": gather}
+    gathers: dict[str, Any] = {"allgather_fn": gather, "all_gather_into_tensor": gather}
     with mock.patch.multiple(
         "deepspeed.comm", **gathers, all_reduce=reduce, reduce_scatter_fn=reduce
     ):

@@ -25,7 +25,7 @@ def cut(layer: Layer | None, start: int, length: int, owner: int = ALL) -> Itera
     """For those values of a flattened layer. A row that is cut is a matrix of its own, so that the
     whole rows keep their columns."""
     if layer is None or not (width := layer.row_width):
-        all_sizes = [(length,)]
+        all_sizes: list[tuple[int, ...]] = [(length,)]
     else:
         head = min(-start % width, length)
         rows, tail = divmod(length - head, width)

@@ -21,7 +21,7 @@ _KEY = "cgx"
 
 
 class CGXCallback(_lightning.Callback):  # type: ignore[misc]
-    """Compresses Lightning's DDP or FSDP traffic: `Trainer(..., callbacks=[CGXCallback()])`.
+    """Compresses Lightning's traffic: `Trainer(..., callbacks=[CGXCallback()])`.
 
     It sends `cgx/*` metrics to the loggers, and puts every rank's state in each checkpoint.
 

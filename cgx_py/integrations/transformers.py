@@ -29,7 +29,7 @@ def _training_call() -> dict[str, Any]:
 
 
 class CGXCallback(transformers.TrainerCallback):  # type: ignore[misc]
-    """Compresses the Trainer's DDP or FSDP traffic: `Trainer(..., callbacks=[CGXCallback()])`.
+    """Compresses the Trainer's traffic: `Trainer(..., callbacks=[CGXCallback()])`.
 
     It adds `cgx/*` entries to the training logs, and a file for each rank to each checkpoint.
 

@@ -97,7 +97,7 @@ inline constexpr Declaration kDeclarations[] = {
      .min = 1, .max = 1 << 20},
     {.variable = "CGX_WEIGHT_CACHE", .key = "weight_cache", .kind = Kind::kFlag,
      .defaults = {"0"},
-     .help = "Keep FSDP2's gathered weights in host memory, and send only what changed."},
+     .help = "Keep gathered or broadcast weights in host memory, and send only what changed."},
     {.variable = "CGX_WEIGHT_BITS", .key = "weight_bits", .kind = Kind::kBits,
      .defaults = {"32"},
      .help = "Bits per weight that FSDP2 gathers without the cache."},

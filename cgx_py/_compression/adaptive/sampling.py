@@ -88,8 +88,9 @@ class Sample:
         offsets = itertools.accumulate((piece.length for piece in pattern), initial=0)
         longest: dict[Layer, tuple[int, int, int]] = {}
         for piece, offset in zip(pattern, offsets, strict=False):
-            if piece.layer in due and piece.length > longest.get(piece.layer, (0,))[0]:
-                longest[piece.layer] = piece.length, offset, piece.owner
+            layer = piece.layer
+            if layer and layer in due and piece.length > longest.get(layer, (0, 0, 0))[0]:
+                longest[layer] = piece.length, offset, piece.owner
         for layer, (length, offset, owner) in longest.items():
             stride = min(_STRIDE, length // _FEWEST_VALUES | 1)
             first = offset + (layer.uses // PERIOD * 37 + layer.common_number) % stride

@@ -17,6 +17,7 @@ def use_the_simulated_device():
     """DeepSpeed's own class for the CPU, with CUDA's answers."""
     accelerator = import_deepspeed().get_accelerator()
     device = torch.get_device_module("fake")
+    default = device.current_stream()
     vars(accelerator).update(
         device_name=lambda index=None: "fake" if index is None else "fake:0",
         current_device_name=lambda: "fake:0",
@@ -25,7 +26,7 @@ def use_the_simulated_device():
         is_synchronized_device=lambda: False,
         resolves_data_dependency=lambda: False,
         handles_memory_backpressure=lambda: False,
-        default_stream=lambda index=None, stream=device.current_stream(): stream,
+        default_stream=lambda index=None: default,
         **{name: getattr(device, name) for name in ("stream", "current_stream", "synchronize")},
     )
     type(accelerator).Stream, type(accelerator).Event = map(
