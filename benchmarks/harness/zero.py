@@ -39,7 +39,8 @@ def under_deepspeed(
     deepspeed.utils.logger.setLevel("ERROR")
     deepspeed.init_distributed(dist.get_backend())
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
-    config |= {"zero_optimization": {"stage": stage}}
+    # That linear layer's backward pass would multiply in bf16, which a CPU may have to emulate.
+    config |= {"zero_optimization": {"stage": stage, "memory_efficient_linear": device != "cpu"}}
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
