@@ -74,7 +74,12 @@ def test_pip_from_a_git_url_builds_everything_at_install(source, tmp_path):
     environment.run(environment.python, "-m", "pip", "install", f"git+file://{source}")
     module, messages = environment.use()
     assert environment.site in module.parents and "cgx_py:" not in messages
-    assert (environment.site / "cgx_run.pth").exists()
+
+    # Only the installed .pth file reaches a Python whose PYTHONPATH has been replaced.
+    script = 'PYTHONPATH=elsewhere "$0" -c "import sys, torch; print(*sys.modules)"'
+    cgx = environment.python.with_name("cgx")
+    done = environment.run(cgx, "run", "--", "bash", "-c", script, environment.python)
+    assert "cgx_py" in done.stdout.split()
 
     # The checkout's own package shadows the installed one, and borrows its binary.
     shadowed = run_command(
