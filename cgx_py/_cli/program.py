@@ -37,7 +37,8 @@ def _start_of(name: str, python: Sequence[str]) -> list[str]:
         return [*python, name]
     raise ValueError(
         f"cannot run {name!r}, which is neither a script in {os.getcwd()} nor a command on PATH: "
-        "check its spelling, or give its path. A Python module needs -m before it"
+        "check its spelling, or give its path. A Python module needs -m before it, and NAME=value "
+        "goes before cgx"
     )
 
 

@@ -84,10 +84,10 @@ def _set_variables(args: argparse.Namespace) -> list[str]:
             raise ValueError(str(error).replace(f"{variable}=", f"{_flag(name)} ")) from None
         is_flag = isinstance(value, bool)
         kept += [_flag(name if value else f"no_{name}")] if is_flag else [_flag(name), value]
-    # An option beats a variable, as an argument does.
+    # An option beats a variable, as an argument does. An empty one also hides .deepspeed_env's.
     for name, other in (("bits", "max_error"), ("max_error", "bits")):
         if name in given and other not in given:
-            os.environ.pop(_config.DECLARATIONS[other].variable, None)
+            os.environ[_config.DECLARATIONS[other].variable] = ""
     chosen = {"bits", "max_error", "min_bits", "weight_cache", "weight_bits", "disable"}
     if args.measure and (needless := sorted(given.keys() & chosen)):
         raise ValueError(
@@ -134,6 +134,11 @@ def run(args: argparse.Namespace) -> NoReturn:
     program = typed[typed[:1] == ["--"] :]
     if program in ([], ["-m"]):
         raise ValueError("run needs a script or a command, as in: cgx run -- torchrun train.py")
+    if typed[0].lower() in ("true", "false", "yes", "no", "on", "off", "1", "0"):  # some would run
+        raise ValueError(
+            f"{typed[0]!r} stands where the command belongs, since a switch takes no value: write "
+            "it as in --weight-cache or --no-weight-cache"
+        )
     for option in ("rounds", "json"):
         if (value := getattr(args, option)) and not args.measure:
             raise ValueError(f"--{option} {value} applies only to --measure: add that")

@@ -85,6 +85,7 @@ def test_options_set_the_variables(started, monkeypatch):
     found = started("--bits", " 2", "--precondition", "--no-check-collectives", "train.py")
     assert {name: value for name, value in found.items() if name.startswith("CGX_")} == {
         "CGX_COMPRESSION_QUANTIZATION_BITS": " 2",
+        "CGX_COMPRESSION_MAX_ERROR": "",
         "CGX_COMPRESSION_PRECONDITION": "True",
         "CGX_CHECK_COLLECTIVES": "False",
     }
@@ -199,6 +200,9 @@ def test_a_shell_script_and_a_python_without_cgx(tmp_path):
         ([], "needs a script"),
         (["--", "torchrnu", "train.py"], "cannot run 'torchrnu', which is neither a script in"),
         (["--bits", "four", "train.py"], '--bits "four": expected 1 to 8'),
+        (["--weight-cache", "true", "train.py"], "'true' stands where the command belongs"),
+        (["--precondition", "False", "--", "train.py"], "a switch takes no value"),
+        (["--", "A=1", "train.py"], "NAME=value goes before cgx"),
         (["--json", "out", "train.py"], "applies only to --measure"),
         (["--measure", "--bits", "2", "train.py"], "leave --bits out"),
         (["--codec", "hadamard", "--stochastic", "train.py"], "is for the maxmin codec"),
@@ -308,7 +312,8 @@ for job in "${jobs[@]}"; do wait $job || exit; done
 def test_deepspeeds_launcher_takes_it_to_other_hosts(launcher, tmp_path):
     if not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs pip install deepspeed")
-    own = f"MINE=kept\nPYTHONPATH={ROOT}:{SCRIPTS}\nCGX_COMPRESSION_QUANTIZATION_BITS=8\n"
+    own = f'MINE=kept\r\nexport PYTHONPATH="{ROOT}:{SCRIPTS}" \r\nCGX_CHECK_COLLECTIVES = On\r\n'
+    own += "CGX_COMPRESSION_QUANTIZATION_BITS=8\nCGX_COMPRESSION_MAX_ERROR=0.1\n"
     files = {".deepspeed_env": own, "hosts": "a slots=1\nb slots=1\n", "pdsh": PDSH}
     files["ssh"] = "#!/bin/sh\necho 127.0.0.1\n"
     files["job.py"] = "import os, plain; plain.train(int(os.environ['RANK'])); os.environ['MINE']"
@@ -330,5 +335,5 @@ def test_deepspeeds_launcher_takes_it_to_other_hosts(launcher, tmp_path):
     done = run_command(*command, env=env, cwd=tmp_path, timeout=400)
     assert "2 ranks on 2 hosts" in done.stderr
     check(done)
-    added = (tmp_path / ".deepspeed_env").read_text().removeprefix(own)
+    added = (tmp_path / ".deepspeed_env").read_bytes().decode().removeprefix(own)
     assert bool(added) == (launcher == "accelerate") and not re.search("CGX_|_run/startup", added)

@@ -33,7 +33,7 @@ def export_through_deepspeed() -> None:
     stock = runner.add_export
 
     def add_export(self: object, key: str, var: str) -> None:
-        if key.strip() == "PYTHONPATH":
+        if key.split()[-1:] == ["PYTHONPATH"]:  # which may follow "export"
             var = os.pathsep.join([_FOLDER, *_without_folder(var)])
             names = set(filter(_is_ours, os.environ)) - {"CGX_HOST_ID"}
             ours = (f"{name}={os.environ[name]}" for name in names)
