@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 
 import torch.distributed as dist
 
+from .._distributed.groups import context_of
 from .layers import Layer
 
 # Each rank's host, and whether hosts compress within.
@@ -39,13 +40,14 @@ def agree_on_numbers(group: dist.ProcessGroup, places: list[int], names: list[st
     """For parameters with these `places` among those that the group reduces.
 
     Other groups may hold them at other places. Its own ranks may know them by other names, so the
-    first rank to come decides.
+    first rank to come decides. The same places come again for each further model.
     """
     if not may_have_replicas(group):
         return places
     numbers = json.dumps(list(map(number_by_name, names)))
+    (turns := context_of(group).numberings)[topic := number_by_name(str(places))] += 1
     with contextlib.suppress(RuntimeError):  # the store has ended with its rank
-        key = f"cgx/numbers/{number_by_name(str(places))}"
+        key = f"cgx/numbers/{topic}/{turns[topic]}"
         numbers = group.get_group_store().compare_set(key, "", numbers).decode()
     return list(json.loads(numbers))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from datetime import timedelta
 
@@ -33,6 +34,8 @@ class GroupContext:
     # Of a stock group, by the name of its backend. A "cgx" backend has its own.
     engines: dict[str, _C.Engine] = dataclasses.field(default_factory=dict)
     side_group: dist.ProcessGroup | None = None
+    # How often its ranks have agreed on the numbers of the parameters at some places.
+    numberings: Counter[int] = dataclasses.field(default_factory=Counter)
 
 
 _contexts: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupContext] = weakref.WeakKeyDictionary()

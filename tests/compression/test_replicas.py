@@ -139,6 +139,24 @@ def test_parameters_that_only_some_ranks_have_change_nothing_for_the_others():
     run_ranks(with_own_experts, 2)
 
 
+def after_another_model(rank, world):
+    """In one of the groups, that model had its parameters at the same places."""
+    mesh = init_device_mesh("cpu", (2, 2))
+    cgx_py.register(
+        ddp := DistributedDataParallel(nn.Linear(8, 8), process_group=mesh.get_group(0))
+    )
+    ddp(torch.ones(8)).sum().backward()
+    model, group = Split(mesh.get_coordinate()[1]), mesh.get_group(0)
+    ddp = DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
+    cgx_py.register(ddp)
+    ddp(random_values(64, 128, seed=group.rank()), 1).backward()
+    return raw(model.shared.grad)
+
+
+def test_an_earlier_model_on_the_group_changes_nothing():
+    assert len(set(run_ranks(after_another_model, 4))) == 1
+
+
 def twice(rank, world):
     mesh, measured, chosen = init_device_mesh("cpu", (2, 2)), StepClock.take_median, []
     for is_slow, steps in ((True, 20), (False, 11)):
