@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .._distributed.groups import is_alone
@@ -16,6 +17,7 @@ from .sync_group import SyncGroup
 # The optimizers that train a model, with the number of updates at their last step.
 _Optimizers = weakref.WeakKeyDictionary[Optimizer, int]
 _watched = weakref.WeakKeyDictionary[SyncGroup, tuple[weakref.ref[torch.nn.Module], _Optimizers]]()
+_engine_steps = weakref.WeakKeyDictionary[SyncGroup, tuple[int, int]]()
 
 
 def watch(sync_group: SyncGroup, model: torch.nn.Module) -> None:
@@ -64,7 +66,9 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         model = sync_group._ddp() or watched()
         if model is None or sync_group._is_stepped():
             continue
-        if optimizer in optimizers or (
+        if getattr(model, "basic_optimizer", None) is optimizer:
+            _follow_deepspeed(sync_group, model)
+        elif optimizer in optimizers or (
             _is_in_step(sync_group, model) and _trains(optimizer, model)
         ):
             after_backward(functools.partial(_update, sync_group, optimizers, optimizer))
@@ -76,6 +80,15 @@ def _update(sync_group: SyncGroup, optimizers: _Optimizers, optimizer: Optimizer
         sync_group._is_ahead = True
         sync_group._step()
     optimizers[optimizer] = sync_group._updates
+
+
+def _follow_deepspeed(sync_group: SyncGroup, engine: Any) -> None:
+    """Its optimizer holds copies of the weights, and steps once for each group of those. Ranks
+    that are not all data-parallel may run other quantizers."""
+    is_in_step = engine.seq_dp_world_size == dist.get_world_size()
+    if is_in_step and _engine_steps.get(sync_group) != (step := (id(engine), engine.global_steps)):
+        _engine_steps[sync_group], sync_group._is_ahead = step, True
+        sync_group._step()
 
 
 def _is_in_step(sync_group: SyncGroup, model: torch.nn.Module) -> bool:
