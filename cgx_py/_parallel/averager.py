@@ -20,7 +20,7 @@ from .._compression.layout import BucketLayout
 from .._compression.policy import LAYER_MIN_SIZE
 from .._distributed.claims import claim
 from .._distributed.exact import exact
-from .._distributed.groups import resolve_group
+from .._distributed.groups import engine_for, resolve_group
 from .._torch_compat.fsdp import resharded
 from . import averager_jumps as jumps
 from . import averager_state, summary
@@ -159,7 +159,11 @@ class ModelAverager(averagers.ModelAverager):
                 "other parameters are trained now: the outer optimizer starts anew", stacklevel=4
             )
         self._outer = self._make_outer(list(average)) if self._make_outer else None
-        self._compressor = self._new_compressor(average)
+        self._compressor, self._counted = self._new_compressor(average), average
+        group, device = self.process_group, average[0].device
+        engine_for(group, device, self._settings)
+        what = summary.bits_of(self._compressor).replace("gradients", "changes")
+        summary.report_on(self._counted, "ModelAverager", self._compressor, [group], device, what)
         self._trained, self._loaded, self._averages = parameters, None, 0
         self._limits = torch.zeros(len(parameters), 2, dtype=torch.float64, device="cpu")
         if loaded:
@@ -246,7 +250,9 @@ class ModelAverager(averagers.ModelAverager):
                     sent = own[layer] if is_whole else jumps.change_of(own[layer], last)
                     means[layer] = part.copy_(sent)
                 with exact() if is_whole else contextlib.nullcontext():
-                    layout = BucketLayout(tuple(bucket))
+                    # torch's averager would send 16-bit weights as they are, in half the bytes.
+                    is_narrow = not is_whole and all(own[each].itemsize == 2 for each in bucket)
+                    layout = BucketLayout(tuple(bucket), stock_passes=int(is_narrow))
                     reductions.append(self._compressor.reduce(self.process_group, buffer, layout))
         for reduction in reductions:
             reduction.wait()

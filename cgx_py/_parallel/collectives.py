@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -95,7 +95,8 @@ def reduce_scatter(
     _check_shards(group, input=input, output=output)
     buffer = torch.empty(input.shape, dtype=input.dtype, device=input.device).copy_(input.detach())
     shape = _shape_of_shards(input, output, group.size())
-    work = _Calls.of(group, input.device, chosen).scatter(group, buffer, shape, chosen, average)
+    calls = _calls_of(_Scatters, group, input.device, chosen)
+    work = calls.scatter(group, buffer, shape, chosen, average)
     shard = buffer.view(group.size(), *output.shape)[group.rank()]
     return _ended(work, output, shard, async_op)
 
@@ -134,7 +135,7 @@ def all_gather(
     is_direct = whole.data_ptr() == output.data_ptr()  # and otherwise a copy
     work, settings = None, _config.parse(_config.Use.call, {})
     if group.size() > 1 and not settings.disable and not _C.is_capturing(own.device):
-        work = _Calls.of(group, own.device, settings).gather(group, key, whole, own, settings)
+        work = _calls_of(_Gathers, group, own.device, settings).gather(group, key, whole, own)
     if work is None:
         stock = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # since torch 2.13
         work = stock(whole.view(torch.uint8), own.view(torch.uint8), group, async_op=True)
@@ -144,25 +145,32 @@ def all_gather(
 
 
 class _Calls:
-    """What the calls on one group keep. It must not hold the group, which it goes with."""
+    """What one kind of call keeps for a group. It must not hold the group, which it goes with."""
 
-    _all: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Calls]" = weakref.WeakKeyDictionary()
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, settings: Settings) -> None:
+        self._hosts = engine_for(group, device, settings).hosts
         self._compressor = Compressor(settings, Layers(None), 0, None, fixed_bits_for="calls")
-        self._plans: dict[tuple[object, ...], _C.Plan] = {}
-        self._caches: dict[torch.device, KeyedCache] = {}
-        self._uses = 0  # choose the random bits
 
-    @classmethod
-    def of(cls, group: dist.ProcessGroup, device: torch.device, settings: Settings) -> "_Calls":
-        """Collective the first time."""
-        if group not in cls._all:
-            engine_for(group, device, settings)
-            cls._all[group] = calls = _Calls(settings)
-            title = "reduce_scatter and all_gather"
-            summary.report_on(calls, title, calls._compressor, [group], device)
-        return cls._all[group]
+
+_kept = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[type, Any]]()
+_Kind = TypeVar("_Kind", bound=_Calls)
+
+
+def _calls_of(
+    kind: type[_Kind], group: dist.ProcessGroup, device: torch.device, settings: Settings
+) -> _Kind:
+    """Collective the first time."""
+    kept = _kept.setdefault(group, {})
+    calls: _Kind = kept.get(kind) or kept.setdefault(kind, kind(group, device, settings))
+    return calls
+
+
+class _Scatters(_Calls):
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, settings: Settings) -> None:
+        super().__init__(group, device, settings)
+        self._plans: dict[tuple[object, ...], _C.Plan] = {}
+        self._uses = 0  # choose the random bits
+        summary.report_on(self, "reduce_scatter", self._compressor, [group], device)
 
     def scatter(
         self,
@@ -187,11 +195,19 @@ class _Calls:
         self._uses += 1
         return work
 
+
+class _Gathers(_Calls):
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, settings: Settings) -> None:
+        super().__init__(group, device, settings.with_bits(_config.EXACT_BITS))
+        self._caches: dict[torch.device, KeyedCache] = {}
+        what = "only what has changed" if any(self._hosts) else "torch's own, within one host"
+        summary.report_on(self, "all_gather", self._compressor, [group], device, what)
+
     def gather(
-        self, group: dist.ProcessGroup, key: Key, whole: Tensor, own: Tensor, settings: Settings
+        self, group: dist.ProcessGroup, key: Key, whole: Tensor, own: Tensor
     ) -> dist.Work | None:
         """None leaves it to torch, since it crosses no network."""
-        hosts, traffic = engine_for(group, own.device, settings).hosts, self._compressor.weights
+        hosts, traffic = self._hosts, self._compressor.weights
         if not any(hosts):
             traffic.count(whole.nbytes - own.nbytes, whole.nbytes - own.nbytes)
             return None

@@ -273,7 +273,7 @@ def check_loading(rank, saved):
         ({"period": 2, "warmup_steps": -1}, "warmup_steps=-1"),
         ({"period": 2, "bits": "auto"}, "not for ModelAverager"),
         ({"period": 2, "error_feedback": True}, "not for ModelAverager"),
-        ({"period": 2, "weight_bits": 8}, "FSDP2"),
+        ({"period": 2, "weight_bits": 8}, "a model that is registered"),
         ({"period": 2, "outer_optimizer": NESTEROV(layer.parameters())}, "expected a function"),
     ]:
         with pytest.raises((ValueError, TypeError), match=problem):

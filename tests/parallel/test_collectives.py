@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import threading
 import warnings
 from datetime import timedelta
@@ -230,7 +231,14 @@ def test_bytes_on_the_wire_in_the_report_and_in_memory():
     env = {"CGX_LOG_LEVEL": "INFO"}
     (lines, sent), _ = run_ranks(counts_and_frees, 2, hosts="ab", backend="gloo", env=env)
     assert sum("the weight cache takes 2.1 MB" in each for each in lines) == 1
-    assert f"sent {sent / 2e6:.1f} MB instead of 4.2 MB" in lines[-1], lines
+    text = "\n".join(lines)
+    assert "all_gather: only what has changed;" in text and "reduce_scatter: gradients at 4" in text
+    [(gathered, _), (scattered, _)] = found = [
+        re.search(rf"{name}, on rank 0 alone: sent ([\d.]+) {unit} instead of (\S+)", text).groups()
+        for name, unit in (("all_gather", "MB"), ("reduce_scatter", "kB"))
+    ]
+    assert [stock for _, stock in found] == ["3.1", "1.0"]
+    assert float(gathered) + float(scattered) / 1e3 == pytest.approx(sent / 2e6, abs=0.06)
 
 
 def with_ever_new_keys(rank, world):

@@ -56,7 +56,7 @@ def counted(rank, world, name, log, has_twin):
             marks=[pytest.mark.long, needs_deepspeed],
         ),
         # gloo's reduce-scatter sends twice what NCCL's does, so these have no twin.
-        ("fsdp", "ab", {}, 2 * 2 * 4 * LAYER, "; --weight-cache would save most, about 6"),
+        ("fsdp", "ab", {}, 2 * 2 * 4 * LAYER, "; --weight-cache could save most, up to 7"),
         pytest.param(
             "fsdp1", "ab", {}, 2 * 4 * 2 * LAYER, "--weight-cache", marks=pytest.mark.long
         ),
@@ -100,6 +100,14 @@ def test_the_saving_is_that_on_the_link_between_hosts(name, options, stock):
     sent = float(done.stdout)
     stock = stock or float(run_on_two_hosts(2, sys.executable, *program).stdout)
     assert last_saving(done.stderr) == pytest.approx((sent, stock / sent), rel=0.1)
+
+
+def test_an_averagers_bytes_are_in_the_saving(tmp_path):
+    counts = run_ranks(counted, 2, "averaged", tmp_path / "log", True, hosts="ab", backend="gloo")
+    stock, sent = map(sum, zip(*counts, strict=True))
+    log = (tmp_path / "log").read_text()
+    assert last_saving(log) == pytest.approx((sent, stock / sent), rel=0.1), log
+    assert "ModelAverager: changes at 4 bits" in log
 
 
 def on_one_host():

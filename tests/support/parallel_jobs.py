@@ -6,6 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -94,7 +95,21 @@ def under_deepspeed(stage):
     return step
 
 
+def averaged():
+    """In bf16, which torch's averager sends as it is."""
+    model = block().bfloat16()
+    is_run = os.getenv("_CGX_RUN")
+    averager = (sys.modules["cgx_py"].ModelAverager if is_run else PeriodicModelAverager)(period=2)
+
+    def backward(x):
+        model(x.bfloat16()).square().mean().backward()
+        averager.average_parameters(model.parameters())
+
+    return stepper([model], backward)
+
+
 JOBS = {
+    "averaged": averaged,
     "zero 2": lambda: under_deepspeed(2),
     "fsdp1": lambda: in_turn(FullyShardedDataParallel(block(), device_id=torch.device("cpu"))),
     # Under `cgx run`, it has taken the advice.

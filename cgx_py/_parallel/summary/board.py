@@ -17,7 +17,7 @@ class Figures(NamedTuple):
     Attributes:
         host: as CGX sees it, which CGX_HOST_ID may set apart from the `machine`.
         counts: those of its tallies and sockets, as the mean of its steps from the third on.
-        has_uncounted: whether CGX has compressed calls that are in no tally.
+        has_uncounted: whether CGX compresses calls that may be in no tally.
     """
 
     host: str

@@ -72,13 +72,17 @@ def report_on(
     compressor: Compressor,
     groups: Iterable[dist.ProcessGroup],
     device: torch.device,
+    what: str = "",
 ) -> None:
-    """Says a model's first line, and counts its traffic for as long as `owner` lives."""
+    """Says a model's first line, and counts its traffic for as long as `owner` lives.
+
+    `what` describes that traffic, if it is not gradients.
+    """
     groups, settings = list(groups), compressor.policy.settings
     _follow()
     if is_first := not dist.is_initialized() or dist.get_rank() == 0:
         routes = (route_of(group, device, settings) for group in groups)
-        say(f"{title}: {bits_of(compressor)}; {', then '.join(routes)}")
+        say(f"{title}: {what or bits_of(compressor)}; {', then '.join(routes)}")
     _job.models.append(model := Model(title, compressor, groups[0], device))
 
     @or_else(None)
@@ -101,7 +105,7 @@ def note_all_reduce(group: dist.ProcessGroup, tensor: torch.Tensor, settings: Se
 
 
 def note_compression() -> None:
-    """For calls whose bytes nobody counts here."""
+    """For calls whose bytes are not counted here, or that may come only after many steps."""
     _job.has_uncounted = True
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from .board import Figures
 from .output import count, size
-from .tally import CACHE_SAVES, OPTION, total
+from .tally import OPTION, total
 
 _WORTH_SAYING = 0.1  # of the bytes
 # Sockets that show less than this of what CGX has sent do not carry the job's traffic, as on RDMA.
@@ -30,8 +30,8 @@ def line_for(figures: Collection[Figures], ranks: int) -> str:
                 advice.append(f"{others / sent:.0%} of it is in other calls, which stay exact")
         options = {name: each for name, each in sums.items() if name.startswith(OPTION)}
         best = max(options, key=options.__getitem__, default="")
-        if best and (share := min(options[best] / sent, CACHE_SAVES)) >= _WORTH_SAYING:
-            advice.append(f"{best.removeprefix(OPTION)} would save most, about {share:.0%}")
+        if best and (share := min(options[best] / sent, 0.99)) >= _WORTH_SAYING:
+            advice.append(f"{best.removeprefix(OPTION)} could save most, up to {share:.0%}")
         place = "between hosts"
     else:
         sent, stock, advice = sums["sent"], sums["stock"], []

@@ -13,8 +13,6 @@ from ..._distributed.groups import engine_for
 from . import reasons
 from .models import WorstError, worst_error
 
-# The cache sends a fifth of the weights' bytes in pretraining, and less in fine-tuning.
-CACHE_SAVES = 0.8
 OPTION = "saved by "
 
 
@@ -23,8 +21,8 @@ class Tally(NamedTuple):
 
     Attributes:
         counts: the bytes "sent" and those that "stock" torch would have, the same two "... across"
-            hosts, the part of those that is only "estimated", and for some options what they would
-            have saved there.
+            hosts, the part of those that is only "estimated", and for some options the most that
+            they could have saved there.
         reason: why it has not been compressed.
     """
 
@@ -71,7 +69,7 @@ class Model:
         }
         settings = compressor.policy.settings
         if not settings.weight_cache and not settings.disable:
-            counts[OPTION + _spelled(weight_cache=True)] = CACHE_SAVES * by_torch
+            counts[OPTION + _spelled(weight_cache=True)] = by_torch
         error, bits = worst_error(compressor, stats), settings.coding().bits
         if bits > 2 and not (settings.adaptive or settings.disable or (error and error.excess > 1)):
             fewer = 4 if bits > 4 else 2
