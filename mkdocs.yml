@@ -51,7 +51,7 @@ nav:
       - run.md
       - usage.md
       - tuning.md
-      - fsdp.md
+      - sharded.md
       - local_sgd.md
       - frameworks.md
       - checkpoints.md

@@ -7,9 +7,10 @@
    `ShardedAdapter` in `sharded.py`, which asks for five things: `find` recognizes a model,
    `watch` notices new ones, `units` describes the parameters, `reroute` hands each of the library's
    collectives to a `Traffic`, and `restore` undoes that. `KIND` and `LIBRARY` name it. A
-   `BucketLayout` describes each buffer, which must hold the ranks' parts one after another.
+   `BucketLayout` describes each buffer. If that is cut without regard to layers, list its pieces
+   with `cut`, and give the shapes in `named_parameters`, as `fsdp1.py` does.
 2. Put any private names that it needs in `_torch_compat/`.
-3. Add the class to `ADAPTERS`, and take the library out of `_UNSUPPORTED`.
+3. Add the class to `ADAPTERS`.
 
 Statistics, checkpoints, the weight cache and the loading of kernels then serve it too. Only DDP
 derives from `Adapter` itself, since its buckets come through a hook that users can also register.

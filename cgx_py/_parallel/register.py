@@ -65,8 +65,8 @@ def register(
     raise a RuntimeError with the remedy, and leave the model as it was.
 
     Args:
-        ddp: a model under DDP, FSDP or `replicate()`. It may be compiled, or inside what Fabric,
-            Accelerate or PEFT returned.
+        ddp: a model under DDP, FSDP1, FSDP2 or `replicate()`, or a DeepSpeed engine. It may be
+            compiled, or inside what Fabric, Accelerate or PEFT returned.
         layer_min_size: parameters with fewer values stay exact (1024 by default), as do 1-D ones.
         model: names the parameters. None is the module that `ddp` wraps.
         layers: bits by name pattern, such as `{"*.embed*": 8}`. The first match wins.
@@ -75,7 +75,7 @@ def register(
         post_local_sgd: the state of torch's `post_localSGD_hook`, whose place CGX's hook then
             takes. It compresses the steps before the local ones.
         **compression_params: `bits` and the other keys of `CGXState`'s `compression_params`, or for
-            FSDP2 those of `compress_fsdp`.
+            sharded training those of `compress_fsdp`. Only FSDP2 takes `weight_bits`.
     """
     options = Options(
         layer_min_size, model, layers, grad_scaler, codebooks, post_local_sgd, compression_params
@@ -134,7 +134,7 @@ def adapter_for(model: nn.Module) -> Adapter | None:
     if len(found) > 1:
         raise TypeError(
             f"this model has parts under {found[0].KIND} and parts under {found[1].KIND}: register "
-            "the former by themselves, and pass the latter to compress_fsdp"
+            "each part by itself, or pass the model to compress_fsdp for those under FSDP2"
         )
     return found[0] if found else None
 
