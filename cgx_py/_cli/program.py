@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sysconfig
-import zipfile
 from collections.abc import Sequence
 
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh")
@@ -43,7 +42,7 @@ def _start_of(name: str, python: Sequence[str]) -> list[str]:
 
 
 def _start_of_file(name: str, python: Sequence[str]) -> list[str]:
-    if name.endswith(".py") or zipfile.is_zipfile(name):
+    if name.endswith(".py"):
         return [*python, name]
     try:
         with open(name, "rb") as file:

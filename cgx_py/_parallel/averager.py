@@ -159,11 +159,12 @@ class ModelAverager(averagers.ModelAverager):
                 "other parameters are trained now: the outer optimizer starts anew", stacklevel=4
             )
         self._outer = self._make_outer(list(average)) if self._make_outer else None
-        self._compressor, self._counted = self._new_compressor(average), average
-        group, device = self.process_group, average[0].device
-        engine_for(group, device, self._settings)
-        what = summary.bits_of(self._compressor).replace("gradients", "changes")
-        summary.report_on(self._counted, "ModelAverager", self._compressor, [group], device, what)
+        self._compressor = self._new_compressor(average)
+        self._counted = average  # the summary holds the compressor for as long as this lives
+        if devices := [each.device for each in average if Compressor.takes(each)]:
+            engine_for(group := self.process_group, devices[0], self._settings)
+            what = summary.bits_of(self._compressor).replace("gradients", "changes")
+            summary.report_on(average, "ModelAverager", self._compressor, [group], devices[0], what)
         self._trained, self._loaded, self._averages = parameters, None, 0
         self._limits = torch.zeros(len(parameters), 2, dtype=torch.float64, device="cpu")
         if loaded:

@@ -16,7 +16,7 @@ import cgx_py
 from cgx_py._config import RUN_VARIABLE
 from cgx_py._parallel.register import ADAPTERS
 from cgx_py._parallel.summary import job, models
-from cgx_py._parallel.summary.board import Figures
+from cgx_py._parallel.summary.board import Board, Figures
 from cgx_py._parallel.summary.saving import line_for
 from cgx_py._run.attach import attach
 from tests.support import sockets
@@ -227,6 +227,21 @@ def test_lines_come_at_growing_intervals_and_wait_for_nobody(tmp_path):
     log = (tmp_path / "log").read_text()
     assert [int(each[0]) for each in re.findall(SAVING, log)] == [10, 40, 160]
     assert log.count("gradients and weights on 1 of the 2 ranks") == 3
+
+
+def test_a_store_that_has_gone_is_tried_once(monkeypatch):
+    board, tries, lines = Board(), [], []
+
+    def exchange(*_):
+        tries.append(None)
+        raise dist.DistNetworkError("Broken pipe")
+
+    monkeypatch.setattr(board, "_exchange", exchange)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    for _ in range(3):
+        board.post(0, 2, None, lambda: lines.append(None))
+        board.finish()
+    assert (len(tries), len(lines)) == (1, 3)
 
 
 def test_without_sockets_the_line_says_what_it_covers():

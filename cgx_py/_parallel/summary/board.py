@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from .models import WorstError
-from .output import or_else
 
 
 class Figures(NamedTuple):
@@ -32,15 +31,20 @@ class Board:
     def __init__(self) -> None:
         self.figures: dict[int, Figures] = {}  # by rank: the latest that have arrived
         self._thread: threading.Thread | None = None
+        self._is_cut_off = False  # torch would print a stack trace for each further attempt
 
     def post(self, rank: int, size: int, own: Figures, then: Callable[[], None]) -> None:
         """Calls `then` on another thread, or at once if the last post is still on its way."""
         self.figures = self.figures | {rank: own}
-        if size == 1 or not dist.is_initialized() or (self._thread and self._thread.is_alive()):
+        is_busy = self._thread and self._thread.is_alive()
+        if size == 1 or is_busy or self._is_cut_off or not dist.is_initialized():
             return then()
 
         def run() -> None:
-            self._exchange(rank, size, own)
+            try:
+                self._exchange(rank, size, own)
+            except Exception as error:
+                self._is_cut_off = isinstance(error, dist.DistNetworkError)
             then()
 
         self._thread = threading.Thread(target=run, name="cgx_summary", daemon=True)
@@ -51,7 +55,6 @@ class Board:
         if self._thread:
             self._thread.join(2)
 
-    @or_else(None)
     def _exchange(self, rank: int, size: int, own: Figures) -> None:
         """It keeps no store, which would outlive its group and hold its port."""
         assert dist.group.WORLD
