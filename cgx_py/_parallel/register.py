@@ -75,7 +75,8 @@ def register(
         post_local_sgd: the state of torch's `post_localSGD_hook`, whose place CGX's hook then
             takes. It compresses the steps before the local ones.
         **compression_params: `bits` and the other keys of `CGXState`'s `compression_params`, or for
-            sharded training those of `compress_fsdp`. Only FSDP2 takes `weight_bits`.
+            sharded training those of `compress_fsdp`. `weight_cache=True` sends only the weights
+            that have changed, and only FSDP2 takes `weight_bits`.
     """
     options = Options(
         layer_min_size, model, layers, grad_scaler, codebooks, post_local_sgd, compression_params
@@ -116,7 +117,8 @@ def compress_fsdp(
     if adapter is None:
         raise TypeError(
             f"compress_fsdp found no sharded parameters in this {type(model).__name__}: call "
-            "torch.distributed.fsdp.fully_shard on it first. For DDP, use cgx_py.register"
+            "torch.distributed.fsdp.fully_shard on it first. For DDP, FSDP1 or DeepSpeed, use "
+            "cgx_py.register"
         )
     if any(map(_record.get, adapter.parts)):
         raise ValueError(
@@ -221,8 +223,8 @@ def _idle_state(model: nn.Module, options: Options) -> CGXState:
     if ranks > 1:
         raise TypeError(
             f"cgx_py.register got a {type(model).__name__} that nothing keeps in sync on this "
-            f"job's {ranks} ranks: wrap the model in DistributedDataParallel first, or apply "
-            "fully_shard, and pass the result"
+            f"job's {ranks} ranks: wrap the model in DistributedDataParallel first, or in FSDP "
+            "or DeepSpeed, and pass the result. With a Trainer, use CGXCallback"
         )
     size = whole_number("layer_min_size", options.layer_min_size, 0)
     settings = _config.read(_config.Use.hook, options.compression_params)
