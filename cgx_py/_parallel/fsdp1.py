@@ -1,7 +1,6 @@
 """The adapter for FSDP1. Each flat parameter is a unit, whose shards cut through its layers."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,10 +21,9 @@ from .._torch_compat.fsdp1 import (
 )
 from .._torch_compat.modules import plain_name
 from . import summary
-from .adapter import Adapter, Options
+from .adapter import Adapter
 from .sharded import AllGather, Reduce, ShardedAdapter, Traffic
 from .sharded_weights import Gathered
-from .state import CGXState
 
 _ONE_OR_THE_OTHER = (
     "cgx_py.register and FSDP's register_comm_hook both take over this model's gradients: leave "
@@ -83,16 +81,6 @@ class Fsdp1Adapter(ShardedAdapter):
     def obstacle(self) -> str:
         has_hook = any(unit.has_hook for unit in self.units)
         return self._own_hook() if has_hook else ""
-
-    def new_state(self, options: Options) -> CGXState:
-        state = super().new_state(options)
-        is_sharded = any(unit.shard_group for unit in self.units)
-        if state._compressor.policy.settings.weight_cache and self.has_peers and not is_sharded:
-            warnings.warn(
-                "weight_cache has no effect under NO_SHARD, which gathers no weights: leave it out",
-                stacklevel=4,
-            )
-        return state
 
     def reroute(self, traffic: Traffic) -> None:
         if self.obstacle():

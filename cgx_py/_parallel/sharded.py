@@ -85,7 +85,8 @@ class ShardedAdapter(Adapter):
 
     @property
     @abc.abstractmethod
-    def units(self) -> Sequence[Unit]: ...
+    def units(self) -> Sequence[Unit]:
+        """It may raise as `reroute` does."""
 
     @abc.abstractmethod
     def reroute(self, traffic: Traffic) -> None:
@@ -182,6 +183,13 @@ class _Compressed:
             self._compressor.advance(layout)
         if self._used and not self._state._is_announced:
             self._state._announce(self._used, unit.device)
+            has_peers = any(each.size() > 1 for each in self._used)
+            if self._weights.settings.weight_cache and has_peers and not self.gathered:
+                warnings.warn(
+                    "weight_cache has no effect on a model that gathers no weights, as under "
+                    "NO_SHARD or at ZeRO's stage 0: leave it out",
+                    stacklevel=1,
+                )
 
     def reduce_scatter(self, call: Reduce) -> bool:
         if work := self._start(call):

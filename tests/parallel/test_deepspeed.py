@@ -1,9 +1,15 @@
 """DeepSpeed's own engines. Cases share their ranks, since importing it takes seconds."""
 
 import copy
+import functools
+import gc
 import json
 import os
 import re
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import cgx_py
+from cgx_py._compression.weights.cache import WeightCache
 from cgx_py._config import RUN_VARIABLE
 from cgx_py._run.attach import attach
 from tests.support.deepspeed import (
@@ -174,14 +181,66 @@ def refusing():
     with pytest.raises(RuntimeError, match="stage3_use_all_reduce_for_fetch_params=True: remove"):
         cgx_py.register(engine)
     train(engine, 1)
-    engine, version, deepspeed.__version__ = initialize(1), deepspeed.__version__, "0.21.0"
+    engine, other, version = initialize(1), initialize(1), deepspeed.__version__
+    deepspeed.__version__ = "0.21.0"
+    del other.expert_data_parallel_group  # as that version might
     with pytest.raises(RuntimeError, match=r"does not know DeepSpeed 0\.21\.0.*CGX_DISABLE"):
-        cgx_py.register(engine)
+        cgx_py.register(other)
     os.environ["CGX_DISABLE"] = "1"
-    cgx_py.register(initialize(1))
+    cgx_py.register(other)
     deepspeed.__version__ = version
     del os.environ["CGX_DISABLE"]
     assert cgx_py.register(engine) is cgx_py.register(engine)
+    with pytest.warns(UserWarning, match="weight_cache has no effect .* at ZeRO's stage 0"):
+        cgx_py.register(engine := initialize(0), weight_cache=True)
+        train(engine, 1)
+
+
+def destroying():
+    """As Accelerate does between two runs, while the model lives on."""
+    engine = initialize(3)
+    state = cgx_py.register(engine, weight_cache=True)
+    train(engine, 1)
+    [cache] = (weakref.ref(each) for each in gc.get_objects() if type(each) is WeightCache)
+    before = bits_of(engine)
+    engine.destroy()
+    gc.collect()
+    assert cache() is None and bits_of(engine) == before and state.stats()["ratio"] > 3
+
+
+def with_another_thread(rank):
+    """It makes its own call while each bucket is being sent."""
+    engine, comm, results = initialize(2), import_deepspeed().comm, []
+    cgx_py.register(engine)
+    group, stock = dist.new_group(), engine.optimizer.flatten
+
+    def flatten(bucket):
+        results.append(torch.tensor(rank))
+        with ThreadPoolExecutor() as pool:
+            pool.submit(comm.all_reduce, results[-1], comm.ReduceOp.MAX, group).result()
+        return stock(bucket)
+
+    engine.optimizer.flatten = flatten
+    train(engine, 1)
+    assert {each.item() for each in results} == {1}
+
+
+def waiting_for_the_last_gather():
+    """As DeepSpeed 0.18 does. Only the first of these goes through the cache."""
+    engine, comm = initialize(3), import_deepspeed().comm
+    weight, truth = engine.module.up.weight, weights_of(engine)["up.weight"].flatten()
+    shards = weight.ds_tensor.data, torch.ones(3)
+    outputs = [torch.zeros(2 * len(each)) for each in shards]
+
+    def gather(_):
+        start = functools.partial(comm.all_gather_into_tensor, group=weight.ds_process_group)
+        [start(*each, async_op=True) for each in zip(outputs, shards, strict=True)][-1].wait()
+
+    weight.all_gather, stock = gather, WeightCache._gather
+    cgx_py.register(engine, weight_cache=True)
+    with mock.patch.object(WeightCache, "_gather", lambda *args: time.sleep(0.2) or stock(*args)):
+        weight.all_gather()
+    assert outputs[0][: len(truth)].equal(truth)
 
 
 def frozen():
@@ -202,6 +261,7 @@ def frozen():
 
 def as_a_user(rank, world, folder):
     overflowing(rank), resuming(folder), counting(), refusing(), frozen()
+    destroying(), with_another_thread(rank), waiting_for_the_last_gather()
     stock = initialize(2)
     os.environ[RUN_VARIABLE] = "compress"
     attach()
@@ -225,6 +285,8 @@ def measuring(rank, world, folder):
         if rank == 0:
             assert len(json.loads((folder / "report").read_text())["expected"]) == 3 + bool(stage)
             (folder / "report").unlink()
+    measurement.__init__(os.environ[RUN_VARIABLE])
+    train(initialize(3, {"stage3_use_all_reduce_for_fetch_params": True}), 1)  # which is left out
 
 
 def everything(rank, world, folder):

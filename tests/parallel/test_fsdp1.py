@@ -379,8 +379,9 @@ def misuse_and_hooks(rank, world):
         cgx_py.register(flatten(Net()), weight_bits=8)
     with pytest.raises(ValueError, match="error_feedback is not for FSDP1"):
         cgx_py.register(flatten(Net()), error_feedback=True)
-    with pytest.warns(UserWarning, match="weight_cache has no effect under NO_SHARD"):
-        cgx_py.register(flatten(Net(), "NO_SHARD"), weight_cache=True)
+    with pytest.warns(UserWarning, match="weight_cache has no effect .* under NO_SHARD"):
+        cgx_py.register(model := flatten(Net(), "NO_SHARD"), weight_cache=True)
+        model(rank).backward()
 
     def gradient(model):
         backward_bytes(model, rank)

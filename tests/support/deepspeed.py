@@ -1,5 +1,6 @@
 """DeepSpeed engines around a small model, on the CPU."""
 
+import functools
 import gc
 import importlib.util
 import os
@@ -16,6 +17,21 @@ needs_deepspeed = pytest.mark.skipif(
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 8}}
 
 
+@functools.cache
+def gather_in_order():
+    """As with NCCL. Those versions may wait only for the last of their gathers, and gather into
+    tensors that require a gradient."""
+    backend = sys.modules["deepspeed.comm.torch"].TorchBackend
+    stock = backend.all_gather_into_tensor
+
+    def gather(self, output_tensor, input_tensor, **options):
+        if work := stock(self, output_tensor.data, input_tensor.data, **options):
+            work.wait()
+        return work
+
+    backend.all_gather_into_tensor = gather
+
+
 def import_deepspeed():
     os.environ.setdefault("LOCAL_RANK", "0")
     os.environ.update(DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()))
@@ -27,6 +43,8 @@ def import_deepspeed():
     deepspeed.get_accelerator().supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
     deepspeed.utils.logger.setLevel("ERROR")
     deepspeed.init_distributed(dist.get_backend())
+    if deepspeed.__version__.startswith(("0.18", "0.19")):
+        gather_in_order()
     gc.freeze()  # DeepSpeed collects garbage many times for each engine
     return deepspeed
 

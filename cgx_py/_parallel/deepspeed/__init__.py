@@ -23,7 +23,7 @@ from ..state import CGXState
 from . import gradients, weights
 from .known import problem_with
 from .units import Units
-from .wrapping import Wrappers
+from .wrapping import Wrappers, intercept
 
 
 class DeepSpeedAdapter(ShardedAdapter):
@@ -35,7 +35,7 @@ class DeepSpeedAdapter(ShardedAdapter):
     def __init__(self, engine: nn.Module) -> None:
         super().__init__(engine, [engine])
         self._engine: Any = engine
-        self._units, self._wrappers = Units(engine), Wrappers()
+        self._problem, self._wrappers = problem_with(engine), Wrappers()
 
     @classmethod
     def find(cls, root: nn.Module) -> "DeepSpeedAdapter | None":
@@ -60,9 +60,17 @@ class DeepSpeedAdapter(ShardedAdapter):
 
         kind.__init__ = initialize
 
+    @functools.cached_property
+    def _units(self) -> Units:
+        """Another version may lack what they are read from."""
+        if self._problem:
+            raise RuntimeError(f"cgx {self._problem}, or set CGX_DISABLE=1 to train without CGX")
+        return Units(self._engine)
+
     @property
     def title(self) -> str:
-        return summary.title_of(self._engine.module, f"ZeRO-{self._units.stage}", self.size)
+        stage = int(self._engine.zero_optimization_stage())
+        return summary.title_of(self._engine.module, f"ZeRO-{stage}", self.size)
 
     @property
     def units(self) -> Sequence[Unit]:
@@ -71,28 +79,33 @@ class DeepSpeedAdapter(ShardedAdapter):
     def named_parameters(self) -> Mapping[str, Tensor]:
         model = self._engine.module if self.model is self._engine else self.model
         named = model.named_parameters(remove_duplicate=False)
-        units = self._units.parameters
+        units = {} if self._problem else self._units.parameters
         return {name: units[each].whole if each in units else each for name, each in named}
 
     def calls(self, settings: Settings) -> Iterator[Call]:
-        for call in super().calls(settings):
+        for call in () if settings.disable else super().calls(settings):
             yield call._replace(collective=_C.Collective.all_reduce)
-            if self._units.stage:
+            if self._engine.zero_optimization_stage():
                 yield call._replace(collective=_C.Collective.reduce_scatter)
 
     def install(self, state: CGXState) -> None:
-        if not (state._compressor.policy.settings.disable and problem_with(self._engine)):
+        if not (state._compressor.policy.settings.disable and self._problem):
             super().install(state)
 
     def reroute(self, traffic: Traffic) -> None:
-        if problem := problem_with(self._engine):
-            raise RuntimeError(f"cgx {problem}, or set CGX_DISABLE=1 to train without CGX")
+        intercept()
         if earlier := vars(self._engine).get("cgx_restore"):
             earlier()
         self._traffic, self._engine.cgx_restore = traffic, self.restore
         gradients.reroute(self._engine, self._units, traffic, self._wrappers)
         weights.reroute(self._units, traffic, self._wrappers)
+        self._wrappers.wrap(self._engine, "destroy", self._destroy)
 
     def restore(self) -> None:
         self._wrappers.remove()
         self._traffic.close()
+
+    def _destroy(self, stock: Callable[[], None]) -> None:
+        """The model outlives its engine, and would keep the weight cache."""
+        stock()
+        self.restore()

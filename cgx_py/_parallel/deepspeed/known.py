@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-_VERSIONS = "0.19", "0.20"
+_VERSIONS = "0.18", "0.19", "0.20"
 # Those that derive from them, such as ZenFlow's and SuperOffload's, send in their own ways.
 _ZERO_OPTIMIZERS = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
 # Of "zero_optimization", by their names in the code. All others must keep their defaults.
@@ -27,9 +27,8 @@ def problem_with(engine: Any) -> str:
     """What CGX does not know, and the remedy. It is empty if there is nothing."""
     version = sys.modules["deepspeed"].__version__
     if ".".join(version.split(".")[:2]) not in _VERSIONS:
-        return (
-            f"does not know DeepSpeed {version}: install {' or '.join(_VERSIONS)}, upgrade cgx_py"
-        )
+        known = f"{_VERSIONS[0]} to {_VERSIONS[-1]}"
+        return f"does not know DeepSpeed {version}: install one from {known}, upgrade cgx_py"
     config = engine._config.zero_config
     for name, field in type(config).model_fields.items():
         value = getattr(config, name)

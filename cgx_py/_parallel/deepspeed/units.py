@@ -55,17 +55,8 @@ class FlatGroup:
 
 class Units:
     def __init__(self, engine: Any) -> None:
-        self.stage, optimizer = int(engine.zero_optimization_stage()), engine.optimizer
         self.parameters = {each: Parameter(engine, each) for each in engine.module.parameters()}
-        buffers = getattr(
-            optimizer, "bit16_groups_flat", getattr(optimizer, "bf16_groups_flat", ())
-        )
-        self.flat_groups = (
-            [
-                FlatGroup(buffer, group)
-                for buffer, group in zip(buffers, optimizer.real_dp_process_group, strict=True)
-                if group.size() > 1
-            ]
-            if buffers
-            else []
-        )
+        optimizer = engine.optimizer
+        flat = getattr(optimizer, "bit16_groups_flat", getattr(optimizer, "bf16_groups_flat", ()))
+        pairs = zip(flat, optimizer.real_dp_process_group if flat else (), strict=True)
+        self.flat_groups = [FlatGroup(buffer, group) for buffer, group in pairs if group.size() > 1]

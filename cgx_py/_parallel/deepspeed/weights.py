@@ -60,11 +60,11 @@ class _Gathers:
     """The calls that one of DeepSpeed's methods makes for these units. It is also their work.
 
     They start together, at the first wait or once the method returns, since the cache takes a few
-    round trips for each start.
+    round trips for each start. Each wait is for all, since some versions wait only for the last.
     """
 
     def __init__(self, traffic: Traffic, units: list[Unit]) -> None:
-        self._traffic, self._units = traffic, units
+        self._traffic, self._units = traffic, dict.fromkeys(units)
         self._parts: list[Gathered] = []
         self._stock: list[Callable[[], dist.Work]] = []
         self._works: list[tuple[dist.Work, list[Gathered]]] = []  # which need their tensors
@@ -88,12 +88,14 @@ class _Gathers:
         parts = self._parts_of(output, own, peers)
         if self._parts and (not parts or self._parts[0].unit.shard_group is not peers):
             self._start()
-        if not (parts and all(each.unit in self._traffic.gathered for each in parts)):
+        call = functools.partial(stock, output, own, group=group, async_op=True)
+        if parts and all(each.unit in self._traffic.gathered for each in parts):
+            self._parts += parts
+            self._stock.append(call)
+        else:
             for each in parts:
                 self._traffic.note_gather(each.unit, each.output, peers)
-            return stock(output, own, group=group, async_op=async_op)
-        self._parts += parts
-        self._stock.append(functools.partial(stock, output, own, group=group, async_op=True))
+            self._works.append((call(), parts))
         return self if async_op else self.wait()
 
     def _parts_of(self, output: Tensor, own: Tensor, peers: dist.ProcessGroup) -> list[Gathered]:
@@ -109,8 +111,8 @@ class _Gathers:
                     break
         if start != own.numel():
             return []
-        taken = {each.unit for each in parts}
-        self._units = [each for each in self._units if each not in taken]
+        for each in parts:
+            del self._units[each.unit]
         return parts
 
     def _start(self) -> None:

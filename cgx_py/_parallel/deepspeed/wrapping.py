@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._torch_compat.autograd import eager
+
+_REPLACEABLE = "all_reduce", "reduce", "reduce_scatter_fn", "allgather_fn", "all_gather_into_tensor"
 
 
 class Wrappers:
@@ -32,14 +35,35 @@ class Wrappers:
         self._made = []
 
 
+class _StandIns(threading.local):
+    """A thread's own, since another may use `deepspeed.comm` meanwhile."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Callable[..., Any]] = {}
+
+
+_stand_ins = _StandIns()
+
+
 @contextlib.contextmanager
 def standing_in(**stand_ins: Callable[..., Any]) -> Iterator[None]:
     """For these functions of `deepspeed.comm`. Each gets the stock one, and then its arguments."""
-    functions = vars(sys.modules["deepspeed.comm"])
-    stock = {name: functions[name] for name in stand_ins}
-    for name, each in stock.items():  # DeepSpeed's profiling reads their names
-        functions[name] = functools.wraps(each)(functools.partial(stand_ins[name], each))
+    outer, _stand_ins.by_name = _stand_ins.by_name, stand_ins
     try:
         yield
     finally:
-        functions.update(stock)
+        _stand_ins.by_name = outer
+
+
+@functools.cache
+def intercept() -> None:
+    def replaceable(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)  # DeepSpeed's profiling reads its name
+        def call(*args: Any, **kwargs: Any) -> Any:
+            stand_in = _stand_ins.by_name.get(name)
+            return stand_in(stock, *args, **kwargs) if stand_in else stock(*args, **kwargs)
+
+        return call
+
+    functions = vars(sys.modules["deepspeed.comm"])
+    functions |= {name: replaceable(name, functions[name]) for name in _REPLACEABLE}

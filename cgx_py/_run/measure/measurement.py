@@ -48,10 +48,10 @@ class Measurement:
         return True
 
     def _start_sharded(self, adapter: ShardedAdapter) -> bool:
-        trials = ShardedTrials(adapter, self.clock_for)
-        if trials.clock.has_ended:
-            return False
         try:
+            trials = ShardedTrials(adapter, self.clock_for)
+            if trials.clock.has_ended:
+                return False
             adapter.reroute(trials)
         except RuntimeError as error:
             summary.explain(f"{adapter.title} is left out: {describe(error)}")
