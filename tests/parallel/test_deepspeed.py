@@ -19,6 +19,7 @@ from torch import nn
 import cgx_py
 from cgx_py._compression.weights.cache import WeightCache
 from cgx_py._config import RUN_VARIABLE
+from cgx_py._parallel.summary import job
 from cgx_py._run.attach import attach
 from tests.support.deepspeed import (
     BF16,
@@ -270,6 +271,11 @@ def as_a_user(rank, world, folder):
     for engine in (stock, taken_up, registered):
         train(engine, 1)
     assert bits_of(registered) == bits_of(stock) != bits_of(taken_up)
+    for stage in range(4):  # whose optimizers step once for each of two groups
+        train(engine := initialize(stage), 1)
+        before = job._job.steps
+        train(engine, 3)
+        assert job._job.steps - before == 3
 
 
 def measuring(rank, world, folder):

@@ -45,7 +45,7 @@ class _Job:
     has_uncounted: bool = False
     has_verdict: bool = False
     steps: int = 0
-    optimizers: dict[int, object] = dataclasses.field(default_factory=dict)  # this step's, by id
+    optimizers: dict[object, object] = dataclasses.field(default_factory=dict)  # this step's
     next_figures: int = _WARM_UP
     next_line: int = _FIRST_LINE_STEP
     figures_step: int = 0
@@ -142,19 +142,20 @@ def _count_steps() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _after_step(optimizer: object, *_: object) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Several optimizers make one step, until one of them comes again after a further pass.
-    DeepSpeed steps the same one for each group of parameters."""
+    DeepSpeed steps the same one for each group of parameters, which each count as one."""
     if torch.compiler.is_compiling():  # a compiled step must not change
         return
-    mark = mark_of_passes()
-    if _job.optimizers.get(id(optimizer), mark) != mark:
+    first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+    key, mark = (id(optimizer), id(first)), mark_of_passes()
+    if _job.optimizers.get(key, mark) != mark:
         _job.optimizers.clear()
     if not _job.optimizers:
         _job.steps += 1
         if _job.steps >= min(_job.next_figures, _job.next_line):
             _take_figures(_job.steps)
-    _job.optimizers[id(optimizer)] = mark
+    _job.optimizers[key] = mark
 
 
 @or_else(None)
