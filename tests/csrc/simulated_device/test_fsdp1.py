@@ -102,7 +102,7 @@ def prefetching(fake, rank, world):
     events, wait = [], cache._Gather.wait
 
     def note_wait(work):
-        events.extend(["wait"] * (work._done is None))
+        events.extend(["wait"] * bool(work._unfinished))
         return wait(work)
 
     cache._Gather.wait = note_wait

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 
 import cgx_py
-from cgx_py._distributed import nccl
 from tests.support.native.simulation import (
     LENGTH,
     STOCK_NCCL,
@@ -94,7 +93,7 @@ def test_32_bits_are_nccls_own_all_reduce(run, backend):
 def with_nvlink(fake, rank, world, joined, env):
     values = [random_values(LENGTH, seed=peer) for peer in range(world)]
     with (
-        mock.patch.object(nccl, "_nvlink_joins_all", lambda: joined[rank] == "y"),
+        mock.patch("cgx_py._distributed.hosts._nvlink_joins_all", lambda: joined[rank] == "y"),
         mock.patch.dict(os.environ, env),
     ):
         group = dist.new_group()
