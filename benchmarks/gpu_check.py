@@ -122,6 +122,7 @@ def plan() -> dict[str, Part]:
                     *_files("compression", "precondition"),
                 ),
                 _tests("weight_tests", *_files("parallel", "sharded_weights", "averager")),
+                _tests("sharding_tests", *_files("parallel", "fsdp1", "collectives", "broadcasts")),
                 _tests("codebook_tests", "tests/vq"),
                 _tests("autocast_tests", "tests/parallel/test_amp.py"),
             ]

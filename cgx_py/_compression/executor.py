@@ -220,7 +220,7 @@ def _make_plan(
 ) -> _C.Plan:
     seed = (policy.settings.seed + layout.seed_offset) % 2**64
     codings = {layer: policy.coding(layer) for layer in layout.layers}
-    use_of, pattern = dict(zip(layout.layers, uses, strict=True)), layout.pattern()
+    use_of, pattern = dict(zip(layout.layers, uses, strict=True)), list(layout.pattern())
 
     def span(piece: Piece, owner: int) -> _C.Span:
         if (layer := piece.layer) is None:

@@ -1,7 +1,6 @@
 """What a state knows about each parameter."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ def real_shape(parameter: torch.Tensor) -> tuple[int, ...]:
     return (*parameter.shape, *([2] if parameter.is_complex() else []))
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Layer:
     """Its common number and use count choose its owners and random bits, in whatever bucket."""
 
@@ -33,6 +32,7 @@ class Layer:
     error: float | None = None  # relative, as last measured
     agreed_number: int | None = None
     used_share: float = 1.0  # of its rows, which were not zero on all ranks lately
+    _row_width: int | None = None
 
     @property
     def common_number(self) -> int:
@@ -62,10 +62,12 @@ class Layer:
             else tuple(sizes) or (self.length,)
         )
 
-    @functools.cached_property
+    @property
     def row_width(self) -> int:
         """If it is seen as a matrix, as hadamard does."""
-        return _C.row_width_for(_C.Codec.hadamard, self.sizes_in_memory)
+        if self._row_width is None:
+            self._row_width = _C.row_width_for(_C.Codec.hadamard, self.sizes_in_memory)
+        return self._row_width
 
     def stats(self) -> dict[str, Any]:
         return {

@@ -70,7 +70,7 @@ class BucketLayout(NamedTuple):
         """What a rank would send without CGX, for a buffer of `size` bytes."""
         return (self.stock_passes or (1 if self.scatter else 2)) * (ranks - 1) * size // ranks
 
-    def pattern(self) -> tuple[Piece, ...]:
+    def pattern(self) -> Iterator[Piece]:
         """In the order of memory."""
         sizes = self.shards or (layer.sizes_in_memory for layer in self.layers)
-        return self.pieces or tuple(map(Piece, self.layers, sizes))
+        return iter(self.pieces) if self.pieces else map(Piece, self.layers, sizes)

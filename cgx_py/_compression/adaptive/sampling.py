@@ -84,19 +84,18 @@ class Sample:
         self._may_lose_zeros = {layer for layer, coding in due.items() if not coding.keeps_zeros}
         self._numbers = array.array("q")  # five for each layer, from which its place follows
         self._is_foreign: list[bool] = []  # whether only another rank gets the layer's result
-        pattern = layout.pattern()
-        offsets = itertools.accumulate((piece.length for piece in pattern), initial=0)
-        longest: dict[Layer, tuple[int, int, int]] = {}
-        for piece, offset in zip(pattern, offsets, strict=False):
-            layer = piece.layer
-            if layer and layer in due and piece.length > longest.get(layer, (0, 0, 0))[0]:
-                longest[layer] = piece.length, offset, piece.owner
-        for layer, (length, offset, owner) in longest.items():
-            stride = min(_STRIDE, length // _FEWEST_VALUES | 1)
-            first = offset + (layer.uses // PERIOD * 37 + layer.common_number) % stride
-            self._numbers.extend((offset, length, first, stride, 0 if shard else layer.row_width))
-            self.layers.append(layer)
-            self._is_foreign.append(owner not in (ALL, rank))
+        longest = {each.layer: each for each in sorted(layout.pieces, key=lambda at: at.length)}
+        end = 0
+        for piece in layout.pattern():
+            layer, length, offset = piece.layer, piece.length, end
+            end += length
+            if layer and layer in due and longest.get(layer, piece) is piece:
+                stride = min(_STRIDE, length // _FEWEST_VALUES | 1)
+                first = offset + (layer.uses // PERIOD * 37 + layer.common_number) % stride
+                columns = 0 if shard else layer.row_width
+                self._numbers.extend((offset, length, first, stride, columns))
+                self.layers.append(layer)
+                self._is_foreign.append(piece.owner not in (ALL, rank))
         self._lengths = [
             sum(self._parts * each.samples + each.rows + each.columns for each in places)
             for places in self._batches()

@@ -52,7 +52,8 @@ def training(fake, rank, world):
                 engine.step()
             outputs.append(output.detach().cpu())
             if options:
-                assert state.stats()["step_ratio"] > 1.2
+                stats, caches = state.stats(), "weight_cache" in options
+                assert stats["weight_cache_bytes"] > 0 if caches else stats["ratio"] > 3
         assert squared_error(outputs[1], outputs[0]) < 1e-12
         assert world > 2 or raw(outputs[1]) == raw(outputs[0])
         assert 1e-9 < squared_error(outputs[2], outputs[0]) < 1e-3
