@@ -92,13 +92,9 @@ class PlanExecutor:
         if more_follows:
             self._holding[group] = engine
         self._count_sent(plan)
-        self.was_captured |= _C.is_capturing(buffer.device)
         if not layout.bits_per_row:
-            self._calls += 1
             stock = layout.stock_passes and layout.stock_bytes(buffer.nbytes, group.size())
-            self._bytes_uncompressed += stock or whole.bytes_uncompressed
-            self.across_hosts.count_stock(engine.hosts, stock or whole.bytes_uncompressed)
-            self.has_compressed |= plan.bytes_sent < whole.bytes_uncompressed
+            self._count_call(engine, buffer.device, plan, whole, stock)
         return work
 
     def start_plan(
@@ -107,11 +103,7 @@ class PlanExecutor:
         """Collective. For a buffer without layers, whose caller keeps the plan."""
         work = engine.run_plan(buffer, plan, divisor, use, self.meter)
         self._count_sent(plan)
-        self._calls += 1
-        self._bytes_uncompressed += plan.bytes_uncompressed
-        self.across_hosts.count_stock(engine.hosts, plan.bytes_uncompressed)
-        self.was_captured |= _C.is_capturing(buffer.device)
-        self.has_compressed |= plan.bytes_sent < plan.bytes_uncompressed
+        self._count_call(engine, buffer.device, plan, plan)
         return work
 
     def end_held(self, group: dist.ProcessGroup, drops: bool = False) -> None:
@@ -190,6 +182,17 @@ class PlanExecutor:
                 self._plans, self._planned_layers = {}, len(uses)
             self._plans[key] = _CachedPlan(plan, weakref.ref(group), policy, uses)
         return plan
+
+    def _count_call(
+        self, engine: _C.Engine, device: torch.device, plan: _C.Plan, whole: _C.Plan, stock: int = 0
+    ) -> None:
+        """`whole` leaves no layer out. `stock` is the library's bytes, if its call differs."""
+        stock = stock or whole.bytes_uncompressed
+        self._calls += 1
+        self._bytes_uncompressed += stock
+        self.across_hosts.count_stock(engine.hosts, stock)
+        self.was_captured |= _C.is_capturing(device)
+        self.has_compressed |= plan.bytes_sent < whole.bytes_uncompressed
 
     def _count_sent(self, plan: _C.Plan) -> None:
         self._bytes_sent += plan.bytes_sent
