@@ -19,6 +19,11 @@ struct DeferredCall {
 
   HostWork& host_work() const { return static_cast<HostWork&>(*work); }
 
+  void fail(const std::exception_ptr& error) const {
+    call->tell_barriers(error);
+    host_work().fail(error);
+  }
+
   // `result` returns the value, or throws the transfer's error.
   template <class Result>
   void end_with(Result result) const {
@@ -27,8 +32,7 @@ struct DeferredCall {
       value = result();
     } catch (const std::exception& error) {
       const std::string failure = call->diagnose(error.what(), false);
-      return host_work().fail(failure.empty() ? std::current_exception()
-                                              : backend_error("cgx: " + failure));
+      return fail(failure.empty() ? std::current_exception() : backend_error("cgx: " + failure));
     }
     host_work().complete(std::move(value));
   }
@@ -65,6 +69,17 @@ void follow(DeferredCall deferred, c10::intrusive_ptr<c10d::Work> launched) {
   });
 }
 
+// The check has done a barrier's work. gloo's own would rethrow the error of any call that its
+// threads still hold, even one that the program has handled, and then leave the peers waiting.
+void end_barrier(DeferredCall deferred) {
+  const std::exception_ptr error = deferred.call->earlier_error();
+  if (!error && deferred.host_work().complete_unobserved({})) return;
+  // The user's callbacks need a thread, as in follow().
+  std::thread([deferred = std::move(deferred), error] {
+    error ? deferred.host_work().fail(error) : deferred.host_work().complete({});
+  }).detach();
+}
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>& monitor,
@@ -75,8 +90,9 @@ c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>
   DeferredCall deferred{
       nullptr, c10::make_intrusive<HostWork>(type, device, monitor), std::move(outputs), {}};
   if (!device.is_cpu()) deferred.stream = current_stream(device);
-  auto then = [deferred, launch, weak = c10::weak_intrusive_ptr<c10d::Backend>(gloo),
-               caller = at::ThreadLocalState(),
+  request.is_barrier = type == c10d::OpType::BARRIER;
+  auto then = [deferred, launch, is_barrier = request.is_barrier,
+               weak = c10::weak_intrusive_ptr<c10d::Backend>(gloo), caller = at::ThreadLocalState(),
                refusal = std::exception_ptr()](const auto& call, bool may_wait) mutable {
     DeferredCall launching = deferred;
     launching.call = call;
@@ -85,6 +101,7 @@ c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>
     } catch (const std::exception&) {
       return launching.host_work().fail(std::current_exception()), true;
     }
+    if (is_barrier) return end_barrier(std::move(launching)), true;
     c10::intrusive_ptr<c10d::Work> launched;
     try {
       if (refusal) std::rethrow_exception(refusal);
@@ -95,7 +112,7 @@ c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>
       refusal = std::current_exception();
       if (!may_wait) return false;
       call->report_refusal(error.what());
-      return launching.host_work().fail(refusal), true;
+      return launching.fail(refusal), true;
     }
     call->if_stuck([work = launching.work, weak](const std::string& failure) {
       // Never freed: its destructor would wait for the stuck thread, until the group's timeout.

@@ -9,7 +9,8 @@ namespace cgx {
 using Launch = std::function<c10::intrusive_ptr<c10d::Work>()>;
 
 // Does not wait for peers. `launch` may run later, on another thread, for tensors on `device`. The
-// work's result is `outputs`, unless the launched work has its own.
+// work's result is `outputs`, unless the launched work has its own. A barrier is launched only if
+// the monitor has stopped.
 c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>& monitor,
                                                   const c10::intrusive_ptr<c10d::Backend>& gloo,
                                                   Monitor::Request request, c10d::OpType type,

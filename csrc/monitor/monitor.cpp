@@ -5,7 +5,7 @@
 namespace cgx {
 namespace {
 
-constexpr std::chrono::milliseconds kTick(200);
+constexpr std::chrono::milliseconds kTick(200), kPoll(1);
 constexpr std::chrono::milliseconds kWarnAfter(30'000);
 // For the neighbours to confirm this rank's last words. They take so long only if they are frozen
 // or cut off, which after a failure is likely.
@@ -83,6 +83,18 @@ void Monitor::Call::if_stuck(std::function<void(const std::string&)> give_up) {
   const bool too_late = monitor_->gave_up_;
   lock.unlock();
   if (too_late) monitor_->give_up_stuck_calls(Milliseconds(0));
+}
+
+void Monitor::Call::tell_barriers(const std::exception_ptr& error) const {
+  const std::lock_guard lock(monitor_->mutex_);
+  for (Call* call : monitor_->waiting_) {
+    if (call->request_.is_barrier && !call->earlier_error_) call->earlier_error_ = error;
+  }
+}
+
+std::exception_ptr Monitor::Call::earlier_error() const {
+  const std::lock_guard lock(monitor_->mutex_);
+  return earlier_error_;
 }
 
 Monitor::Position Monitor::Call::position() const {
@@ -175,7 +187,8 @@ std::shared_ptr<Monitor::Call> Monitor::announce(Request request, Continuation t
     queue.thread = std::thread([self = self_.lock(), &queue] { self->compare_calls(queue); });
   }
   // Nothing waits for a CUDA call's check, so only a CPU call's is worth the caller's time.
-  const bool tries = call->request_.channel == kOverGloo && queue.continued == queue.announced;
+  const bool tries = call->request_.channel == kOverGloo && queue.continued == queue.announced &&
+                     !(call->request_.is_barrier && is_transferring());
   call->number_ = ++queue.announced;
   call->entry_ = waiting_.insert(waiting_.end(), call.get());
   if (tries) {
@@ -213,6 +226,9 @@ void Monitor::compare_calls(Queue& queue) {
     if (queue.calls.empty()) return;
     std::shared_ptr<Call> call = queue.calls.front().first;
     Continuation then = std::move(queue.calls.front().second);
+    while (call->request_.is_barrier && is_transferring() && !stopping_) {
+      changed_.wait_for(lock, kPoll);
+    }
     queue.comparing_since = Clock::now();
     queue.ticks_without_a_peer = 0;
     lock.unlock();
@@ -282,14 +298,17 @@ void Monitor::check_transfers(std::unique_lock<std::mutex>& lock) {
   lock.lock();
 }
 
+bool Monitor::is_transferring() const {
+  return std::ranges::any_of(waiting_, [](const Call* call) { return call->give_up_ != nullptr; });
+}
+
 void Monitor::give_up_stuck_calls(Milliseconds grace) {
-  const auto can_stick = [](const Call* call) { return call->give_up_ != nullptr; };
-  holds_within(grace, [&] { return std::ranges::none_of(waiting_, can_stick); });
+  holds_within(grace, [&] { return !is_transferring(); });
   std::vector<std::function<void(const std::string&)>> actions;
   std::unique_lock lock(mutex_);
   gave_up_ = true;
   for (Call* call : waiting_) {
-    if (!can_stick(call)) continue;
+    if (!call->give_up_) continue;
     actions.push_back(std::move(call->give_up_));
     call->entry_.reset();
   }
@@ -438,7 +457,7 @@ template <class Condition>
 bool Monitor::holds_within(Milliseconds time, Condition condition) {
   const auto deadline = Clock::now() + time;
   std::unique_lock lock(mutex_);
-  while (!condition() && Clock::now() < deadline) changed_.wait_for(lock, Milliseconds(1));
+  while (!condition() && Clock::now() < deadline) changed_.wait_for(lock, kPoll);
   return condition();
 }
 

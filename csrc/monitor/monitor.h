@@ -28,6 +28,7 @@ class Monitor {
     Signature signature;
     Milliseconds timeout = kNoTimeout;  // if not the group's
     Splits splits = {};
+    bool is_barrier = false;  // compared only once this rank's transfers on gloo have ended
   };
 
   // Whether all ranks have made the same call. It may outlast the call.
@@ -66,9 +67,15 @@ class Monitor {
     // For a call that the stock backend refused after all ranks had agreed on it. Unless the peers'
     // did so too, they are in a transfer that this rank will never join, and the group fails.
     void report_refusal(const std::string& error) const;
-    // `give_up` gets the group's failure, if this call still exists a moment after that. gloo never
-    // wakes the wait for a message that was half sent when its connection closed.
+    // Marks a call as a transfer on gloo. `give_up` gets the group's failure, if this call still
+    // exists a moment after that. gloo never wakes the wait for a message that was half sent when
+    // its connection closed.
     void if_stuck(std::function<void(const std::string&)> give_up);
+    // Gives this call's error to the barriers behind it, since its work may have been dropped. It
+    // comes before the program can see the error, so that no later barrier gets it.
+    void tell_barriers(const std::exception_ptr& error) const;
+    // What a barrier was told. It is final when the barrier's continuation runs.
+    std::exception_ptr earlier_error() const;
 
    private:
     friend Monitor;
@@ -81,6 +88,7 @@ class Monitor {
     uint64_t number_ = 0;
     std::optional<std::list<Call*>::iterator> entry_;
     std::function<void(const std::string&)> give_up_;
+    std::exception_ptr earlier_error_;
     std::promise<std::string> promise_;
     const Verdict verdict_{promise_.get_future()};
   };
@@ -143,6 +151,7 @@ class Monitor {
   void keep_time();
   void check_progress(Queue& queue, std::unique_lock<std::mutex>& lock);
   void check_transfers(std::unique_lock<std::mutex>& lock);
+  bool is_transferring() const;  // needs the mutex
   void give_up_stuck_calls(Milliseconds grace);
   Milliseconds timeout_of(const Call& call) const;
   bool may_have_timed_out();
