@@ -73,10 +73,11 @@ void follow(DeferredCall deferred, c10::intrusive_ptr<c10d::Work> launched) {
 // threads still hold, even one that the program has handled, and then leave the peers waiting.
 void end_barrier(DeferredCall deferred) {
   const std::exception_ptr error = deferred.call->earlier_error();
-  if (!error && deferred.host_work().complete_unobserved({})) return;
+  const c10::IValue nothing = std::vector<at::Tensor>();
+  if (!error && deferred.host_work().complete_unobserved(nothing)) return;
   // The user's callbacks need a thread, as in follow().
-  std::thread([deferred = std::move(deferred), error] {
-    error ? deferred.host_work().fail(error) : deferred.host_work().complete({});
+  std::thread([deferred = std::move(deferred), error, nothing] {
+    error ? deferred.host_work().fail(error) : deferred.host_work().complete(nothing);
   }).detach();
 }
 

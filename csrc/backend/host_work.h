@@ -12,7 +12,7 @@ class HostWork final : public c10d::Work {
   HostWork(c10d::OpType type, c10::Device device, const std::shared_ptr<Monitor>& monitor)
       : Work(-1, type), device_(device), monitor_(monitor), future_(make_tensors_future(device)) {}
 
-  // `value` is a list of tensors, or None for a barrier. Only the first of these two counts.
+  // `value` is a list of tensors. Only the first of these two counts.
   void complete(c10::IValue value) {
     if (ended_.exchange(true)) return;
     future_->markCompleted(std::move(value));

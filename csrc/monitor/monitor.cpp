@@ -16,7 +16,8 @@ constexpr std::chrono::milliseconds kTimeToEnd(400);
 constexpr std::chrono::milliseconds kTimeToAnswerAgain(4000);
 // A peer that has finished a call may crash before this rank has heard from all the others.
 constexpr int kTicksWithoutAPeer = 4;
-// Longer, since a transfer can go on without a peer that has done its part and then crashed.
+// Longer, since a transfer or a barrier can go on without a peer that has done its part and then
+// crashed.
 constexpr int kTicksSinceADeath = 7;
 
 // Ranks can be stuck in different groups, so a status covers them all. It is never destroyed,
@@ -226,11 +227,10 @@ void Monitor::compare_calls(Queue& queue) {
     if (queue.calls.empty()) return;
     std::shared_ptr<Call> call = queue.calls.front().first;
     Continuation then = std::move(queue.calls.front().second);
-    while (call->request_.is_barrier && is_transferring() && !stopping_) {
-      changed_.wait_for(lock, kPoll);
-    }
     queue.comparing_since = Clock::now();
     queue.ticks_without_a_peer = 0;
+    // A failure, such as its timeout, gives the transfers up.
+    while (call->request_.is_barrier && is_transferring()) changed_.wait_for(lock, kPoll);
     lock.unlock();
     const bool is_agreed = call->verdict().is_agreement();
     const std::string problem = is_agreed ? "" : compare(*call);
@@ -328,7 +328,8 @@ void Monitor::check_progress(Queue& queue, std::unique_lock<std::mutex>& lock) {
   const Milliseconds timeout = timeout_of(call);
   const Milliseconds patience = std::min(kWarnAfter, timeout / 2);
   queue.ticks_without_a_peer += control_->has_a_peer_vanished();
-  const bool fails = waited >= timeout || queue.ticks_without_a_peer >= kTicksWithoutAPeer ||
+  const int most_ticks = call.request_.is_barrier ? kTicksSinceADeath : kTicksWithoutAPeer;
+  const bool fails = waited >= timeout || queue.ticks_without_a_peer >= most_ticks ||
                      control_->has_a_peer_left_before(call.request_.channel, call.number_);
   if (!fails && (waited < patience || std::exchange(queue.warned, call.number_) == call.number_)) {
     return;

@@ -1,7 +1,8 @@
-"""A barrier after a call that gloo refused only once it ran."""
+"""A barrier behind calls that fail, or that have not ended."""
 
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -64,3 +65,33 @@ def after_a_dropped_work(rank, world):
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
 def test_a_barrier_raises_for_a_call_that_it_waited_for_and_leaves_no_rank_behind(hosts):
     run_ranks(after_a_dropped_work, 2, hosts=hosts, group_timeout=20)
+
+
+def held_call(rank, group, until):
+    """Its callback keeps it from ending on rank 1."""
+
+    def start():
+        work = dist.all_reduce(torch.ones(3), group=group, async_op=True)
+        return work.get_future().then(lambda _: rank and until())
+
+    return start_before_the_peer(rank, start)
+
+
+def behind_a_slow_call(rank, world):
+    group = dist.new_group()
+    future = held_call(rank, group, lambda: time.sleep(0.3))
+    work = dist.barrier(group, async_op=True)
+    dist.destroy_process_group(group)
+    assert work.get_future().wait() == [] and (rank == 0 or future.done())
+
+    group, released = dist.new_group(), threading.Event()
+    held_call(rank, group, lambda: released.wait(60))
+    options = dist.BarrierOptions()
+    options.timeout = timedelta(seconds=1 if rank else 60)
+    with pytest.raises(dist.DistBackendError, match="within the timeout of 1 s"):
+        group.barrier(options).wait()
+    released.set()
+
+
+def test_a_barrier_behind_a_slow_call_outlasts_it_or_times_out():
+    run_ranks(behind_a_slow_call, 2, hosts="ab")
