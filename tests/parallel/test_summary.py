@@ -1,5 +1,6 @@
 """What rank 0 tells the user, in ranks that behave as if `cgx run` had started them."""
 
+import functools
 import json
 import os
 import re
@@ -27,6 +28,8 @@ from tests.support.two_hosts import run_on_two_hosts
 
 SAVING = r"up to step (\d+), a step sends ([\d.,]+) (.B) between hosts .* \(([\d.]+)x fewer\)"
 LAYER = WIDTH * WIDTH + WIDTH
+NARROW = 256  # whose steps of about 200 kB are a tenth packet headers
+NARROW_LAYER = NARROW * NARROW + NARROW
 
 
 def start(log, mode="compress"):
@@ -86,19 +89,20 @@ def test_the_saving_is_that_at_the_sockets(name, hosts, env, stock, advice, tmp_
         ("pipeline", "", None),
         ("pipeline across", "", None),
         # NCCL's ring takes 3/4 of a bf16 model across each way, to gather and again to reduce.
-        ("fsdp", "", 3 * 2 * 4 * LAYER),
-        ("fsdp", "--weight-cache", 3 * 2 * 4 * LAYER),
-        ("fsdp", "--weight-bits 8", 3 * 2 * 4 * LAYER),
+        ("fsdp", "", 3 * 2 * 4 * NARROW_LAYER),
+        ("fsdp", "--weight-cache", 3 * 2 * 4 * NARROW_LAYER),
+        ("fsdp", "--weight-bits 8", 3 * 2 * 4 * NARROW_LAYER),
     ],
 )
 def test_the_saving_is_that_on_the_link_between_hosts(name, options, stock):
     program = "-m", "tests.support.parallel_jobs", name
-    done = run_on_two_hosts(2, sys.executable, "-m", "cgx_py", "run", *options.split(), *program)
+    run = functools.partial(run_on_two_hosts, 2, sys.executable, env={"JOB_WIDTH": str(NARROW)})
+    done = run("-m", "cgx_py", "run", *options.split(), *program)
     if name == "pipeline across":
         assert "nothing between the hosts is compressed" in done.stderr
         return
     sent = float(done.stdout)
-    stock = stock or float(run_on_two_hosts(2, sys.executable, *program).stdout)
+    stock = stock or float(run(*program).stdout)
     assert last_saving(done.stderr) == pytest.approx((sent, stock / sent), rel=0.1)
 
 

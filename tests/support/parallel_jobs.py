@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.support.deepspeed import BF16, initialize
 from tests.support.two_hosts import bytes_on_link
 
-WIDTH = 512  # enough for the packets' headers not to matter
+WIDTH = int(os.getenv("JOB_WIDTH", "512"))
 
 
 def block(depth=2):

@@ -25,7 +25,7 @@ def line_for(figures: Collection[Figures], ranks: int) -> str:
         if at_sockets >= _LEAST_AT_SOCKETS * (sent - sums["estimated"]) and at_sockets:
             known = f"the TCP traffic of {whose} ranks"
             others = max(at_sockets - sent, -sums["estimated"])
-            sent, stock = sent + others, stock + others
+            sent, stock = sent + others + sums["headers"], stock + others
             if others >= _WORTH_SAYING * sent:
                 advice.append(f"{others / sent:.0%} of it is in other calls, which stay exact")
         options = {name: each for name, each in sums.items() if name.startswith(OPTION)}

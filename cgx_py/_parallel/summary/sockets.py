@@ -10,7 +10,8 @@ import os
 import socket
 import struct
 
-_BYTES_ACKED = 120  # the offset in the kernel's struct tcp_info
+_TCP_INFO = struct.Struct("=60xI56xQ8xI")  # its pmtu, bytes_acked and segs_out
+_HEADERS = 66  # bytes of Ethernet, IP and TCP in each packet
 _ADDRESSES = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # in a sockaddr
 _FIRST_FREE_PORT = 1024  # those below are of services such as HTTPS, and never of a rank
 
@@ -30,7 +31,11 @@ class Sockets:
         self._sent: dict[tuple[int, str], int] = {}  # which keeps those that have been closed
 
     def read(self) -> collections.Counter[str]:
-        """The bytes so far, to "remote" addresses and to "local" ones."""
+        """The bytes so far, to "remote" addresses and to "local" ones.
+
+        "headers" are those of short packets and acknowledgements to remote ones, which compression
+        does not shrink. A full packet's add the same share to any traffic, and are left out.
+        """
         with contextlib.suppress(OSError):
             for descriptor in map(int, os.listdir("/proc/self/fd")):
                 with contextlib.suppress(OSError, KeyError, struct.error):  # not a TCP connection
@@ -47,5 +52,8 @@ class Sockets:
         if struct.unpack_from("!H", peer, 2)[0] >= _FIRST_FREE_PORT:
             # Debian gives a host's own name the address 127.0.1.1.
             is_local = own[address] == peer[address] or peer[address][:-3] == b"\x7f"
-            key = os.fstat(descriptor).st_ino, "local" if is_local else "remote"
-            self._sent[key] = struct.unpack_from("Q", info, _BYTES_ACKED)[0]
+            inode, (mtu, sent, packets) = os.fstat(descriptor).st_ino, _TCP_INFO.unpack_from(info)
+            self._sent[inode, "local" if is_local else "remote"] = sent
+            if mtu and not is_local:
+                short = ctypes.c_int32(packets - sent // mtu).value  # the count has 32 bits
+                self._sent[inode, "headers"] = _HEADERS * max(short, 0)
