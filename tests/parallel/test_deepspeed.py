@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import re
+import signal
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -244,6 +245,19 @@ def waiting_for_the_last_gather():
     assert outputs[0][: len(truth)].equal(truth)
 
 
+def with_sparse_gradients():
+    def make():
+        model = Tied()
+        model.places.sparse = True
+        return initialize(0, model=model)
+
+    stock, lossy = make(), make()
+    cgx_py.register(lossy)
+    train(stock, 1), train(lossy, 1)
+    truth, got = bits_of(stock), bits_of(lossy)
+    assert got["places.weight"] == truth["places.weight"] and got["up.weight"] != truth["up.weight"]
+
+
 def frozen():
     """An engine without an optimizer, as for a reference model, and one from `zero.Init`."""
     with import_deepspeed().zero.Init(dtype=torch.float32):
@@ -262,7 +276,7 @@ def frozen():
 
 def as_a_user(rank, world, folder):
     overflowing(rank), resuming(folder), counting(), refusing(), frozen()
-    destroying(), with_another_thread(rank), waiting_for_the_last_gather()
+    destroying(), with_another_thread(rank), waiting_for_the_last_gather(), with_sparse_gradients()
     stock = initialize(2)
     os.environ[RUN_VARIABLE] = "compress"
     attach()
@@ -312,6 +326,30 @@ def test_measuring_changes_no_weight(tmp_path):
 @pytest.mark.parametrize(("hosts", "cases"), [("ab", RARE), ("aab", COMMON), ("abcd", COMMON)])
 def test_rarer_options_and_more_ranks(hosts, cases):
     run_ranks(configurations, len(hosts), cases, backend="gloo", hosts=hosts, timeout=400)
+
+
+def losing_a_rank(rank, world, stage, moment):
+    engine = initialize(stage, **BF16)
+    cgx_py.register(engine, weight_cache=bool(stage))
+    train(engine, 2)
+    dist.barrier()
+    register = {
+        "forward": engine.module.up.register_forward_hook,
+        "backward": engine.module.up.weight.register_hook,
+        "step": engine.basic_optimizer.register_step_post_hook,
+    }
+    if rank == 1:
+        register[moment](lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(dist.DistBackendError, match=r"rank 1\b"):
+        train(engine, 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("stage", "moment"), [(0, "backward"), (2, "backward"), (2, "step"), (3, "forward")]
+)
+def test_a_rank_that_dies_is_named(stage, moment):
+    run_ranks(losing_a_rank, 3, stage, moment, backend="gloo", hosts="abb", victim=1, timeout=200)
 
 
 def in_a_pipeline(rank, world):
