@@ -203,15 +203,19 @@ def test_at_its_end_only_a_job_that_trained_gets_a_reason(mode, passes, tmp_path
 
 
 def long_job(rank, world, log):
-    """Rank 1's store does not answer, and then the job is pre-empted."""
+    """Rank 1's store does not answer, rank 0's answers late, and then the job is pre-empted."""
     start(log)
-    if rank:
-        job._job.board._exchange = lambda *_: threading.Event().wait()
+    answers = threading.Event()
+    job._job.board._exchange = lambda *_: (rank or job._job.steps >= 10) and answers.wait()
     model = DistributedDataParallel(nn.Linear(WIDTH, 8))
     compiled = torch.compile(Plain([torch.zeros(1)], {}).step, backend="eager", fullgraph=True)
     step = in_turn(model)
     again = Plain([torch.zeros(1)], {})  # as DeepSpeed steps each group of parameters
-    for _ in range(170):
+    for done in range(170):
+        if rank == 0 and done == 13:
+            answers.set()
+        if rank == 0 and done in (9, 13):
+            job._job.board.finish()
         step()
         again.step()
         again.step()

@@ -29,13 +29,18 @@ class Figures(NamedTuple):
 
 class Board:
     def __init__(self) -> None:
-        self.figures: dict[int, Figures] = {}  # by rank: the latest that have arrived
+        self._figures: dict[int, Figures] = {}  # by rank
         self._thread: threading.Thread | None = None
         self._is_cut_off = False  # torch would print a stack trace for each further attempt
 
+    @property
+    def figures(self) -> list[Figures]:
+        """Each rank's latest that have arrived. A copy, since another thread may add some."""
+        return list(self._figures.values())
+
     def post(self, rank: int, size: int, own: Figures, then: Callable[[], None]) -> None:
         """Calls `then` on another thread, or at once if the last post is still on its way."""
-        self.figures = self.figures | {rank: own}
+        self._figures[rank] = own
         is_busy = self._thread and self._thread.is_alive()
         if size == 1 or is_busy or self._is_cut_off or not dist.is_initialized():
             return then()
@@ -66,4 +71,4 @@ class Board:
             keys = [key for key in keys if store.check([key])]
         found = map(Figures._make, map(json.loads, store.multi_get(keys) if keys else ()))
         others = (each._replace(error=each.error and WorstError(*each.error)) for each in found)
-        self.figures = self.figures | dict(zip(map(int, keys), others, strict=True))
+        self._figures |= dict(zip(map(int, keys), others, strict=True))

@@ -174,7 +174,7 @@ def _take_figures(step: int) -> None:
         if rank == 0 and step >= _VERDICT_STEP:
             _say_if_idle(tallies)
         if rank == 0 and has_line:
-            _say_saving()
+            _say_saving(step)
 
     if not is_heard():
         return speak()
@@ -203,15 +203,15 @@ def _place() -> tuple[int, int]:
     return _job.place or (0, 1)
 
 
-def _say_saving() -> None:
-    step, figures = _job.figures_step, [each for each in _job.board.figures.values() if each.counts]
+def _say_saving(step: int) -> None:
+    figures = [each for each in _job.board.figures if each.counts]
     if step > max(_job.said_step, _VERDICT_STEP) and (line := line_for(figures, _place()[1])):
         _job.said_step = step
         say(f"up to step {step}, {line}")
 
 
 def _say_if_idle(tallies: Sequence[Tally]) -> None:
-    everybody = _job.board.figures.values()
+    everybody = _job.board.figures
     if _job.has_verdict or _job.has_uncounted or any(each.has_uncounted for each in everybody):
         return
     _job.has_verdict = True
@@ -242,7 +242,7 @@ def _end() -> None:
     _job.board.finish()
     rank, size = _place()
     if rank == 0:
-        _say_saving()
+        _say_saving(_job.figures_step)
         # A launcher has not trained, nor has a job that failed in its first step or before.
         if not _job.has_verdict and size > 1 and backward_passes_so_far() > 1:
             _say_if_idle([model.tally() for model in _job.models])
