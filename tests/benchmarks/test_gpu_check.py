@@ -72,7 +72,7 @@ def test_it_carries_on_and_reports_every_stage_in_the_released_format(gpu_check,
 
 
 def test_a_parts_stages_share_its_time(gpu_check, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_check, "PART_SECONDS", 1.2)
+    monkeypatch.setattr(gpu_check, "PART_SECONDS", 3)
     build = gpu_check.Stage("build", ["sleep", "99"], 99)
     late, following = (gpu_check.Stage(name, ["true"], 99) for name in ("late", "following"))
     gpu_check.run([[[build], [late]], [[following]]], 99, [gpu_check.Report(tmp_path / "out")])

@@ -222,21 +222,25 @@ def check(done):
     assert done.stderr.count("cgx: ") == len(re.findall(f"{FIRST}|{LAST}", done.stderr))
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+@pytest.fixture
+def master():
+    """A port that the job can listen on, and that no other test is given meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(holder.getsockname()[1])}
 
 
-def test_it_reaches_the_ranks_that_a_script_starts():
-    check(run_command(sys.executable, *RUN, SCRIPTS / "plain.py", "spawn", env=ENV | free_port()))
+def test_it_reaches_the_ranks_that_a_script_starts(master):
+    check(run_command(sys.executable, *RUN, SCRIPTS / "plain.py", "spawn", env=ENV | master))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
     "launcher", ["torchrun", "mpirun", "srun", "fork", "command", "around", "launch"]
 )
-def test_under_each_launcher(launcher):
-    command, env = [sys.executable, *RUN, SCRIPTS / "plain.py", launcher], ENV | free_port()
+def test_under_each_launcher(launcher, master):
+    command, env = [sys.executable, *RUN, SCRIPTS / "plain.py", launcher], ENV | master
     if launcher == "torchrun":
         check(torchrun(*command[1:], env=OVER_GLOO))
     elif launcher == "mpirun":
@@ -262,7 +266,7 @@ def test_under_each_launcher(launcher):
 
 @pytest.mark.long
 @pytest.mark.parametrize("script", ["trainer", "trl_lora", "accelerate", "lightning"])
-def test_framework_scripts_send_7_times_fewer_bytes(script, tmp_path):
+def test_framework_scripts_send_7_times_fewer_bytes(script, tmp_path, master):
     pytest.importorskip("trl" if script == "trl_lora" else "lightning")
     program = [*RUN, SCRIPTS / f"with_{script}.py", tmp_path]
     if script == "accelerate":
@@ -277,7 +281,7 @@ def test_framework_scripts_send_7_times_fewer_bytes(script, tmp_path):
             "--config_file",
             tmp_path / "config.json",
         ]
-        check(run_command(mpirun(), "-n", 2, *launch, *program, env=ENV | free_port()))
+        check(run_command(mpirun(), "-n", 2, *launch, *program, env=ENV | master))
     elif script == "lightning":  # which starts its second rank itself
         check(run_command(sys.executable, *program, env=ENV))
     else:
@@ -309,7 +313,7 @@ for job in "${jobs[@]}"; do wait $job || exit; done
 
 @pytest.mark.long
 @pytest.mark.parametrize("launcher", ["deepspeed", "accelerate"])
-def test_deepspeeds_launcher_takes_it_to_other_hosts(launcher, tmp_path):
+def test_deepspeeds_launcher_takes_it_to_other_hosts(launcher, tmp_path, master):
     if not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs pip install deepspeed")
     own = f'MINE=kept\r\nexport PYTHONPATH="{ROOT}:{SCRIPTS}" \r\nCGX_CHECK_COLLECTIVES = On\r\n'
@@ -320,7 +324,7 @@ def test_deepspeeds_launcher_takes_it_to_other_hosts(launcher, tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
-    port = free_port()["MASTER_PORT"]
+    port = master["MASTER_PORT"]
     command = f"deepspeed --hostfile hosts --master_port {port}"
     if launcher == "accelerate":
         command = (

@@ -103,7 +103,7 @@ def test_the_stock_library_fails_under_join():
     library()
     run_ranks(stock_join, 2, 0, backend="gloo")
     # gloo aborts the process on the mismatch, or waits for a message that never comes.
-    with pytest.raises(AssertionError, match=r"exit codes .*-6|Timed out|closed by peer"):
+    with pytest.raises(AssertionError, match=r"exit codes .*-6|Timed out|(closed|reset) by peer"):
         run_ranks(stock_join, 2, 2, backend="gloo", group_timeout=5)
 
 

@@ -237,9 +237,11 @@ def test_threads_on_separate_groups():
 
 def peer_leaves(rank, world, how):
     cgx_py.all_reduce(torch.ones(100))
+    store = dist.group.WORLD.get_group_store()
     if rank == 1:
         dist.recv(torch.zeros(1), 0)
-        time.sleep(7 if how == "stalls" else 0)
+        if how == "stalls":
+            store.wait(["timed out"], timedelta(seconds=60))
         dist.destroy_process_group()
         return
     first, queued = (cgx_py.all_reduce(torch.ones(100_000), async_op=True) for _ in range(2))
@@ -249,6 +251,7 @@ def peer_leaves(rank, world, how):
         dist.DistBackendError, match=f"on rank 0: no exchange with rank 1.*({cause})"
     ):
         first.wait()
+    store.set("timed out", "")
     with pytest.raises(RuntimeError, match="cannot be used any more"):
         queued.get_future().wait()
     with pytest.raises(dist.DistBackendError, match="cannot be used any more"):
@@ -317,9 +320,11 @@ def test_a_call_from_a_callback_is_refused_rather_than_hanging():
 
 
 def peer_dies_first(rank, world):
+    store = dist.group.WORLD.get_group_store()
     if rank == 0:
-        time.sleep(0.5)
+        store.wait(["connected"])
     else:
+        store.set("connected", "")
         with pytest.raises(RuntimeError, match=r"closed|reset"):
             cgx_py.all_reduce(torch.ones(100))
     dist.destroy_process_group()

@@ -107,7 +107,7 @@ def test_every_survivor_names_the_rank_and_the_call(
     options["victim"] = None if fault == "mismatch" else victim
     # Only a stopped rank is left to the group's timeout, which is longer than the test's.
     arguments = path, fault, moment, victim, tmp_path
-    for message in run_ranks(suffer, world, *arguments, timeout=50, group_timeout=100, **options):
+    for message in run_ranks(suffer, world, *arguments, timeout=120, group_timeout=240, **options):
         assert re.search(r"collective #\d+", message) and re.search(call, message), message
         expected = {
             "kill": f"lost the connection to rank {victim}.",

@@ -31,7 +31,10 @@ def far_faults(rank, world):
     with pytest.raises(RuntimeError, match="rank 5 sends 2 values to rank 0, which expects 1"):
         dist.all_to_all_single(torch.ones(world), torch.ones(sum(splits)), None, splits, groups[1])
     dist.barrier()
+    store = dist.group.WORLD.get_group_store()
+    store.set(f"passed {rank}", "")
     if rank == 6:
+        store.wait([f"passed {peer}" for peer in range(world)])
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(dist.DistBackendError, match=r"lost the connection to rank 6\."):
         dist.barrier()

@@ -90,7 +90,8 @@ def test_a_mismatch_in_the_first_call_raises_before_nccl_connects(run, backend, 
 
 
 def absent_at_first(fake, rank, world):
-    group = dist.new_group(timeout=timedelta(seconds=1))
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
     if rank == 0:
         with pytest.raises(
             dist.DistBackendError, match=r"(?s)#1 .*timeout of 1 s.*rank 1: (running|waiting)"
@@ -137,7 +138,7 @@ def after_a_cpu_failure(fake, rank, world):
     cgx_py.all_reduce(
         tensor := upload(torch.full((LENGTH,), 2.0 * rank)), group=group, codec="maxmin"
     )
-    time.sleep(0.3)
+    time.sleep(1)  # for its check
     fail_on_the_cpu(rank, group)
     assert (tensor.cpu() == 1).all() and not fake.made[-1].aborts
 
