@@ -17,6 +17,7 @@ from .sync_group import SyncGroup
 # The optimizers that train a model, with the number of updates at their last step.
 _Optimizers = weakref.WeakKeyDictionary[Optimizer, int]
 _watched = weakref.WeakKeyDictionary[SyncGroup, tuple[weakref.ref[torch.nn.Module], _Optimizers]]()
+_engines = weakref.WeakSet[Any]()  # DeepSpeed's
 _engine_steps = weakref.WeakKeyDictionary[SyncGroup, tuple[int, int]]()
 
 
@@ -24,6 +25,11 @@ def watch(sync_group: SyncGroup, model: torch.nn.Module) -> None:
     _install()
     _, optimizers = _watched.get(sync_group, (None, _Optimizers()))
     _watched[sync_group] = weakref.ref(model), optimizers
+
+
+def follow_deepspeed(engine: torch.nn.Module) -> None:
+    """Its steps update all codebooks in its model, also those that are synced only later."""
+    _engines.add(engine)
 
 
 def follow_backward_passes(sync_group: SyncGroup, model: torch.nn.Module) -> None:
@@ -62,12 +68,13 @@ def _install() -> None:
 
 @eager
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    engine = next((each for each in _engines if each.basic_optimizer is optimizer), None)
     for sync_group, (watched, optimizers) in list(_watched.items()):
         model = sync_group._ddp() or watched()
         if model is None or sync_group._is_stepped():
             continue
-        if getattr(model, "basic_optimizer", None) is optimizer:
-            _follow_deepspeed(sync_group, model)
+        if engine is not None and not set(sync_group._modules).isdisjoint(engine.modules()):
+            _step_with_deepspeed(sync_group, engine)
         elif optimizer in optimizers or (
             _is_in_step(sync_group, model) and _trains(optimizer, model)
         ):
@@ -82,11 +89,18 @@ def _update(sync_group: SyncGroup, optimizers: _Optimizers, optimizer: Optimizer
     optimizers[optimizer] = sync_group._updates
 
 
-def _follow_deepspeed(sync_group: SyncGroup, engine: Any) -> None:
+def _step_with_deepspeed(sync_group: SyncGroup, engine: Any) -> None:
     """Its optimizer holds copies of the weights, and steps once for each group of those. Ranks
     that are not all data-parallel may run other quantizers."""
     is_in_step = engine.seq_dp_world_size == dist.get_world_size()
     if is_in_step and _engine_steps.get(sync_group) != (step := (id(engine), engine.global_steps)):
+        is_copied = engine.optimizer is not engine.basic_optimizer
+        if is_copied and any(each._cgx_writes_parameters() for each in sync_group._accumulators()):
+            raise ValueError(
+                "DeepSpeed trains its own copy of a learnable codebook, and would undo the codes "
+                "that CGX starts or replaces: turn off kmeans_init and the expiry of dead codes, "
+                "or use learnable_codebook=False"
+            )
         _engine_steps[sync_group], sync_group._is_ahead = step, True
         sync_group._step()
 

@@ -12,6 +12,7 @@ from . import library
 from .found import sync_found_layers, sync_found_sharded_layers
 from .optimizer_steps import watch
 from .sync_group import SyncGroup, sync_groups_serving
+from .synced_module import TIMINGS
 from .wrapping import adopt, check_group, sync_groups_of, synced_modules_of, wrapper_of
 
 
@@ -35,7 +36,7 @@ def sync_codebooks(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
-    if when not in ("step", "forward"):
+    if when not in TIMINGS:
         raise ValueError(f'when={when!r}: expected "step" or "forward"')
     if group is not None:
         resolve_group(group)

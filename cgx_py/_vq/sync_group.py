@@ -14,7 +14,7 @@ from .._distributed.exact import exact, side_group, side_group_serves
 from .._torch_compat.autograd import after_backward, in_backward
 from .._torch_compat.ddp import is_first_in_join, is_join_enabled
 from .._torch_compat.groups import is_destroyed
-from .synced_module import AccumulatingModule, SyncedModule
+from .synced_module import TIMINGS, AccumulatingModule, SyncedModule
 
 
 class SyncGroup(Joinable):
@@ -29,7 +29,7 @@ class SyncGroup(Joinable):
         self.steps = 0
         self._modules = list(modules)
         self._given_group: dist.ProcessGroup | None = None
-        self._aligned = False  # all ranks have started from the first rank's buffers
+        self._aligned: set[str] = set()  # the timings whose modules have the first rank's buffers
         self._claimed = False  # by a caller or a hook, who will make the steps
         self._hooked = False
         self._is_called = False  # the program calls step()
@@ -143,11 +143,15 @@ class SyncGroup(Joinable):
             return group
         return side_group() if side_group_serves(self._device()) else group
 
-    def _receive_start(self, group: dist.ProcessGroup | None) -> list[tuple[Tensor, Tensor]]:
+    def _receive_start(
+        self, group: dist.ProcessGroup | None, timings: Iterable[str] = TIMINGS
+    ) -> list[tuple[Tensor, Tensor]]:
         """Collective. Returns the buffers that differ from the first rank's, with its values."""
-        self._aligned = True
+        due = set(timings) - self._aligned
+        self._aligned |= due
+        modules = [module for module in self._modules if module._cgx_when in due]
         different = []
-        for module in self._modules if group and group.size() > 1 else ():
+        for module in modules if group and group.size() > 1 else ():
             for buffer in filter(torch.numel, module.buffers(recurse=False)):
                 received = buffer.detach().clone(memory_format=torch.contiguous_format)
                 dist.broadcast(received, group=group, group_src=0)
@@ -156,8 +160,8 @@ class SyncGroup(Joinable):
                     different.append((buffer.detach(), received))
         return different
 
-    def _align(self, group: dist.ProcessGroup | None) -> None:
-        for buffer, received in self._receive_start(group):
+    def _align(self, group: dist.ProcessGroup | None, timings: Iterable[str] = TIMINGS) -> None:
+        for buffer, received in self._receive_start(group, timings):
             buffer.copy_(received)
 
     def _on_bucket(
@@ -187,8 +191,7 @@ class SyncGroup(Joinable):
         parts: Sequence[Tensor] = ()
         if accumulators:
             group, device = self._group(), accumulators[0]._cgx_device()
-            if not self._aligned:
-                start = self._receive_start(group)
+            start = self._receive_start(group)
             rank, world = (group.rank(), group.size()) if group else (0, 1)
             lengths = [accumulator._cgx_length() for accumulator in accumulators]
             buffer = torch.zeros(sum(lengths), dtype=torch.float32, device=device)

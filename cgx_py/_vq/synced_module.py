@@ -14,6 +14,7 @@ from .._torch_compat.modules import ObservedModule, own_buffers, version_of
 from . import codes
 from .statistics import CodebookStatistics
 
+TIMINGS = "step", "forward"  # what `sync_codebooks` takes as `when`
 # Forwards without a step. Long accumulation under no_sync is normal.
 _MOST_OUTSIDE_NO_SYNC, _MOST_FORWARDS = 50, 5000
 
@@ -22,12 +23,12 @@ class Owner(Protocol):
     """What a module asks of the `SyncGroup` that serves it."""
 
     steps: int
-    _aligned: bool
+    _aligned: set[str]
     _claimed: bool
 
     def _in_no_sync(self) -> bool: ...
     def _group(self) -> dist.ProcessGroup | None: ...
-    def _align(self, group: dist.ProcessGroup | None) -> None: ...
+    def _align(self, group: dist.ProcessGroup | None, timings: Iterable[str] = ...) -> None: ...
     def _finish(self) -> None: ...
     def _release(self, module: "SyncedModule") -> None: ...
 
@@ -139,8 +140,12 @@ class SyncedModule(ObservedModule):
 
     def _cgx_return_to_fp32(self) -> None:
         """FSDP1's `buffer_dtype` casts buffers without a word to their module."""
+        buffers = own_buffers(self).items()
+        narrow = {
+            name: each if each is None or each.itemsize < 4 else None for name, each in buffers
+        }
         with torch.inference_mode(False):
-            SyncedModule._cgx_after_cast(self, own_buffers(self))
+            SyncedModule._cgx_after_cast(self, narrow)
 
     def _cgx_after_load(self) -> None:
         self._cgx_after_cast(own_buffers(self))  # assign=True takes the checkpoint's dtype
@@ -156,6 +161,10 @@ class AccumulatingModule(SyncedModule):
     def _cgx_samples(self) -> int:
         """How many the next step draws. The same on all ranks."""
         raise NotImplementedError
+
+    def _cgx_writes_parameters(self) -> bool:
+        """Whether the next step may change what an optimizer trains."""
+        return False
 
     def _cgx_length(self) -> int:
         return self._cgx.statistics.length(self._cgx_samples())

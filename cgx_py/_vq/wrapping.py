@@ -67,7 +67,8 @@ def adopt(ddp: DistributedDataParallel, aligns: bool = True) -> None:
             )
         check_group(sync_group, ddp.process_group)
         sync_group._wrapper = weakref.ref(ddp)
-        sync_group._hooked = sync_group._joining = sync_group._aligned = False
+        sync_group._hooked = sync_group._joining = False
+        sync_group._aligned.clear()
         if aligns:
             communicates = sync_group._accumulators() or "forward" in sync_group._timings()
             sync_group._align(sync_group._group() if communicates else ddp.process_group)

@@ -32,18 +32,37 @@ def at_each_stage(rank, world):
     expected = buffers(model.quantizer)
     assert not expected["codes"].equal(AutoEncoder("own").quantizer.codes)
 
-    os.environ[RUN_VARIABLE] = "compress"
-    attach()
-    for stage, calls_step in ((0, False), (2, False), (3, False), (2, True)):
-        model = AutoEncoder("own")
-        codebooks = calls_step and cgx_py.sync_codebooks(model)
-        engine = initialize(stage, {}, model, still_optimizer(model), gradient_accumulation_steps=2)
+    def train(engine, after_step=lambda: None):
         for number, each in enumerate(batches):
             engine.backward(engine(each))
             engine.step()
-            if codebooks and number % 2:
-                codebooks.step()
-        assert_close(buffers(model.quantizer), expected)
+            if number % 2:
+                after_step()
+        assert_close(buffers(engine.module.quantizer), expected)
+
+    def wrapped(model, stage=2):
+        return initialize(stage, {}, model, still_optimizer(model), gradient_accumulation_steps=2)
+
+    cgx_py.register(engine := wrapped(model := AutoEncoder("own")), model=model)
+    train(engine)
+    cgx_py.register(engine := wrapped(model := AutoEncoder("own")))
+    cgx_py.sync_codebooks(model)
+    train(engine)
+
+    os.environ[RUN_VARIABLE] = "compress"
+    attach()
+    for stage in (0, 2, 3):
+        train(wrapped(AutoEncoder("own"), stage))
+    codebooks = cgx_py.sync_codebooks(model := AutoEncoder("own"))
+    train(wrapped(model), codebooks.step)
+
+    learnable = {"learnable_codebook": True, "ema_update": False, "sampled": True}
+    for stage in (2, 3):
+        cgx_py.sync_codebooks(model := AutoEncoder("euclidean", **learnable))
+        engine = initialize(stage, {}, model, torch.optim.SGD(model.parameters(), lr=0.1))
+        engine.backward(engine(batches[0]))
+        with pytest.raises(ValueError, match="own copy of a learnable codebook"):
+            engine.step()
 
 
 @needs_deepspeed

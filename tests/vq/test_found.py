@@ -206,6 +206,13 @@ def what_the_library_allows(rank, expected):
     assert other._codebook.cluster_size.sum() > CODES
     assert_same_on_all_ranks(buffers(other))
 
+    model = unsynced(sampled=True, codebook_diversity_loss_weight=0.1)  # which keeps its codes
+    model.decoder = torch.nn.Sequential(
+        other := unsynced(manual_ema_update=True).quantizer, model.decoder
+    )
+    other.register_forward_hook(lambda _, inputs, output: inputs[0])
+    assert_same_on_all_ranks(train(model, DistributedDataParallel(model)))
+
     model, ddp = wrapped(sampled=True)
     expire = functools.partial(model.quantizer.expire_codes_, torch.randn(1, 9, DIM) + rank)
     assert_same_on_all_ranks(train(model, ddp, after=expire))

@@ -56,9 +56,11 @@ def group_count():
 
 def custom_quantizer(rank, world):
     model = Recording()
+    model.register_buffer("wide", here(torch.zeros(3, dtype=torch.float64)))
     ddp = DistributedDataParallel(model)
     cgx_py.register(ddp, bits=2)
     ddp(batch(rank, 10)).backward()
+    assert model.wide.dtype == torch.float64
     ((counts, sums, samples, weights),) = model.updates
     everyone = torch.cat([batch(peer, 10) for peer in range(world)]).view(-1, 5, 64)[:, 1:]
     assert counts.tolist() == [2 * world] * 4 and weights.sum() == 8 * world

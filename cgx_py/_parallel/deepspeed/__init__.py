@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ... import _C
 from ..._compression.preload import Call
 from ..._config import Settings
+from ..._vq.optimizer_steps import follow_deepspeed
 from .. import summary
 from ..adapter import Adapter
 from ..sharded import ShardedAdapter, Traffic
@@ -91,6 +92,7 @@ class DeepSpeedAdapter(ShardedAdapter):
     def install(self, state: CGXState) -> None:
         if not (state._compressor.policy.settings.disable and self._problem):
             super().install(state)
+            follow_deepspeed(self._engine)
 
     def reroute(self, traffic: Traffic) -> None:
         intercept()

@@ -141,8 +141,9 @@ class Codebook(_Routed, layers.Codebook):
                 ': use when="step", or keep the quantizer out of the checkpointed part'
             )
         sync_group = self._cgx.sync_group
-        if sync_group and not sync_group._aligned and (self.training or not is_found):
-            sync_group._align(sync_group._group())
+        if sync_group and "forward" not in sync_group._aligned and (self.training or not is_found):
+            # Not the other layers, whose buffers the backward pass may need by now.
+            sync_group._align(sync_group._group(), ["forward"])
         return super().forward(x, *args, **kwargs)
 
     def init_embed_(self, data: Tensor, mask: Tensor | None = None) -> None:

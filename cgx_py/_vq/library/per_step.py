@@ -156,6 +156,9 @@ class Codebook(layers.Codebook, AccumulatingModule):
         replaces = self.has_dead_code_replacement
         return codes.replacements_per_step(self.codebook_size) if replaces else 0
 
+    def _cgx_writes_parameters(self) -> bool:
+        return isinstance(self.embed, torch.nn.Parameter) and self._cgx_samples() > 0
+
     def _cgx_length(self) -> int:
         return super()._cgx_length() + self._cgx_distortions() + 3
 
@@ -186,7 +189,7 @@ class Codebook(layers.Codebook, AccumulatingModule):
                 self._cgx_expire(totals)
         self._cgx.fingerprint = self._cgx_fingerprint()
         if writers and self._cgx.sync_group:  # DDP's broadcast would have evened that out
-            self._cgx.sync_group._aligned = False
+            self._cgx.sync_group._aligned.discard("step")
 
     def _cgx_initialize(self, totals: Totals) -> None:
         found = int(totals.weights.count_nonzero(1).min())
