@@ -80,7 +80,7 @@ CGX_INLINE int top_above(int largest) { return (largest | 15) + 1; }
 constexpr int kNarrowestGap = 8 * kOctave, kWidestGap = 28 * kOctave;
 CGX_INLINE int deciding_gap(int top, int magnitude) {
   const int gap = top - magnitude;
-  return (magnitude > 0) & (gap > kNarrowestGap) & (gap < kWidestGap) ? gap : 0;
+  return ((magnitude > 0) & (gap > kNarrowestGap) & (gap < kWidestGap)) ? gap : 0;
 }
 
 // Of a block's deciding gaps.
@@ -148,7 +148,7 @@ CGX_INLINE int quantize(const Quantizer& q, float x, int index) {
   const float threshold =
       bit_cast<float>((random_word(q.key, index) & q.random_bits) | q.fixed_bits) - 1.f;
   const int level = fabsf(x) - low > threshold * (high - low) ? above : above - 1;
-  return (level != 0) & (x < 0.f) ? level + levels.highest + 1 : level;
+  return ((level != 0) & (x < 0.f)) ? level + levels.highest + 1 : level;
 }
 
 }  // namespace cgx::logarithmic
