@@ -140,12 +140,12 @@ class SyncedModule(ObservedModule):
 
     def _cgx_return_to_fp32(self) -> None:
         """FSDP1's `buffer_dtype` casts buffers without a word to their module."""
-        buffers = own_buffers(self).items()
-        narrow = {
-            name: each if each is None or each.itemsize < 4 else None for name, each in buffers
-        }
-        with torch.inference_mode(False):
-            SyncedModule._cgx_after_cast(self, narrow)
+        buffers = own_buffers(self)
+        for name in self._cgx_fp32_buffers():
+            buffer = buffers.get(name)
+            if buffer is not None and buffer.is_floating_point() and buffer.itemsize < 4:
+                with torch.inference_mode(False):
+                    buffers[name] = buffer.float()
 
     def _cgx_after_load(self) -> None:
         self._cgx_after_cast(own_buffers(self))  # assign=True takes the checkpoint's dtype

@@ -91,7 +91,7 @@ def test_a_mismatch_in_the_first_call_raises_before_nccl_connects(run, backend, 
 
 def absent_at_first(fake, rank, world):
     group = dist.new_group()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+    group.set_timeout(timedelta(seconds=1))
     if rank == 0:
         with pytest.raises(
             dist.DistBackendError, match=r"(?s)#1 .*timeout of 1 s.*rank 1: (running|waiting)"
