@@ -22,8 +22,8 @@ from .layers import Layers
 from .layout import BucketLayout
 from .policy import BitPolicy, Patterns
 from .replicas import may_have_replicas
-from .sender import Reduction, Sender
-from .step import Step
+from .sender import Sender
+from .step import Reduction, Step
 from .used_rows import is_mostly_unused
 from .weights.traffic import WeightTraffic
 
@@ -101,24 +101,18 @@ class Compressor:
         if _C.is_capturing(buffer.device):
             self._refuse_capture(group, buffer, layout)
         step = self._step_for(group, layout)
-        step.backward = backward_id()
-        try:
+        step.backward, step.more_follows = backward_id(), more_follows
+        with step.failing_on_error():
             reduction = self._start(group, buffer, layout, step, more_follows, leaves_rows_out)
             if not more_follows:
                 self._sender.end_held(group)
-        except BaseException:
-            step.has_failed = True
-            raise
         return reduction
 
     def send_used_rows(self, group: dist.ProcessGroup) -> None:
         """Collective. It waits for the peers, so it belongs after the backward pass, in which one
         of them may be waiting for this rank."""
-        try:
+        with self._step.failing_on_error():
             self._sender.send_used_rows(group)
-        except BaseException:
-            self._step.has_failed = True
-            raise
 
     def end_step(self) -> None:
         """Keeps the step's residuals, unless it overflowed or failed."""
@@ -180,21 +174,23 @@ class Compressor:
         return numbers
 
     def save(self, world_size: int) -> Checkpoint:
-        """As of the last step that did not fail."""
+        """As of the last whole step. A step that is still running goes on undisturbed."""
+        if self._feedback and not self._step.is_partial:
+            self._feedback.end_step()
+        tracks, history = self._tuner.tracks(), self._history
+        partial = self._step if self._step.is_partial else Step()
+        if history and partial.layers:
+            history = History(None)  # the kernels have changed a part of it in place
+        layers = list(map(partial.before, self.layers))
         large = list(filter(self._tuner.policy.is_large, self.layers))
-        residuals = self._feedback.copy_residuals(large) if self._feedback else None
-        self._undo_failed_step()
-        tracks = self._tuner.tracks()
         return Checkpoint(
             world_size,
-            {each.key: SavedLayer(each.number, each.shape, each.uses) for each in self.layers},
+            {each.key: SavedLayer(each.number, each.shape, each.uses) for each in layers},
             self._bit_changes,
-            used_shares={
-                each.key: each.used_share for each in filter(is_mostly_unused, self.layers)
-            },
+            used_shares={each.key: each.used_share for each in filter(is_mostly_unused, layers)},
             error_feedback=self._feedback is not None,
-            residuals=residuals,
-            history=self._history.copy(large) if self._history else None,
+            residuals=self._feedback.copy_residuals(large) if self._feedback else None,
+            history=history.copy(large) if history else None,
             tracks=None if tracks is None else {each.key: tracks[each] for each in tracks},
         )
 
@@ -227,19 +223,13 @@ class Compressor:
             if self._step.is_abandoned():  # the rest of it would overwrite new gradients
                 self._sender.end_held(group, drops=True)
             self.end_step()
-            self._undo_failed_step()
-            self._step = Step()
-        return self._step
-
-    def _undo_failed_step(self) -> None:
-        if self._step.has_failed:
-            self._tuner.read_samples()
-            self._step.undo()
-            if self._history:
-                self._history.end_step()
-                if self._step.layers:
+            if self._step.has_failed:
+                self._tuner.read_samples()
+                self._step.undo()
+                if self._history and self._step.layers:
                     self._history.forget()
             self._step = Step()
+        return self._step
 
     def _start(
         self,
@@ -275,11 +265,8 @@ class Compressor:
         self.advance(layout)
 
         def finish(done: Future[Any]) -> Tensor:
-            try:
+            with step.failing_on_error():
                 value = done.value()
-            except BaseException:
-                step.has_failed = True
-                raise
             average: Tensor = buffer if takes else value[0]  # a sparse one is not in place
             if timed:
                 timed.done = Stamp(average.device)
@@ -287,7 +274,7 @@ class Compressor:
                 pending.check(average)
             return average
 
-        reduction = Reduction(sent.works, sent.future.then(finish))
+        reduction = Reduction(step, sent.works, sent.future.then(finish))
         if pending:
             pending.future = reduction.future
         return reduction

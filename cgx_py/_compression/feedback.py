@@ -101,7 +101,7 @@ class ErrorFeedback:
             pending.keep(all_finite)
 
     def copy_residuals(self, layers: Iterable[Layer]) -> dict[str, Tensor]:
-        self.end_step()
+        """As of the last `end_step`."""
         return self._residuals.copies(layers)
 
     def load(self, residuals: dict[Layer, Tensor]) -> None:

@@ -18,15 +18,9 @@ from .used_rows import UsedRows, is_mostly_unused
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduction:
-    """A buffer on its way. On a GPU, waiting for it makes only the current stream wait."""
-
+class Sent:
     works: list[dist.Work]
-    future: Future[Any]  # ends once nothing uses the buffer; the compressor's has it as its value
-
-    def wait(self) -> None:
-        for work in self.works:
-            work.wait()
+    future: Future[Any]  # ends once nothing uses the buffer
 
 
 class Sender:
@@ -36,14 +30,12 @@ class Sender:
         self._executor, self._tuner = executor, tuner
         self._unsent_rows: dict[int, list[Callable[[], None]]] = {}  # by their groups' ids
 
-    def send_exact(
-        self, group: dist.ProcessGroup, buffer: Tensor, layout: BucketLayout
-    ) -> Reduction:
+    def send_exact(self, group: dist.ProcessGroup, buffer: Tensor, layout: BucketLayout) -> Sent:
         """Through torch, for a buffer that the engine does not take."""
         with exact():
             work = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
         self._executor.count_exact(group.size(), buffer, layout)
-        return Reduction([work], work.get_future())
+        return Sent([work], work.get_future())
 
     def send(
         self,
@@ -54,7 +46,7 @@ class Sender:
         holds: bool = False,
         residuals: _C.Residuals | None = None,
         squares: _C.Squares | None = None,
-    ) -> Reduction:
+    ) -> Sent:
         """With a sample of its errors, if that is due.
 
         If it `holds`, a GPU's call may not end before the group's next, or before `end_held`.
@@ -65,11 +57,11 @@ class Sender:
             group, buffer, layout, policy, True, residuals, squares, meter, holds
         )
         if sample is None:
-            return Reduction([work], work.get_future())
+            return Sent([work], work.get_future())
         measuring = self._executor.start_measuring(group, sample.values, policy)
         compared = sample.compare_after(work.get_future(), measuring.get_future())
         self._tuner.keep(sample)
-        return Reduction([work, measuring], compared)
+        return Sent([work, measuring], compared)
 
     def send_shards(
         self, group: dist.ProcessGroup, buffer: Tensor, layout: BucketLayout, average: bool
@@ -98,7 +90,7 @@ class Sender:
         layout: BucketLayout,
         meter: _C.Meter | None,
         holds: bool,
-    ) -> Reduction:
+    ) -> Sent:
         """The rows in use follow with `send_used_rows`."""
         policy = self._tuner.policy
         sparse = filter(is_mostly_unused, layout.layers)
@@ -125,7 +117,7 @@ class Sender:
             return buffer
 
         self._unsent_rows.setdefault(id(group), []).append(send)
-        return Reduction(dense.works, arrived.then(unpack))
+        return Sent(dense.works, arrived.then(unpack))
 
     def send_used_rows(self, group: dist.ProcessGroup) -> None:
         for send in self._unsent_rows.pop(id(group), ()):

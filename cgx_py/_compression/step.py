@@ -1,5 +1,13 @@
 """The reductions of one backward pass, and how to take them back if it fails."""
 
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
 from .._torch_compat.autograd import backward_id, in_backward
 from .layers import Layer
 from .layout import BucketLayout
@@ -10,7 +18,12 @@ class Step:
         # Those whose use counts it advanced, with their used shares from before.
         self.layers: dict[Layer, float] = {}
         self.backward = -1  # the id of the last one that it was a part of
-        self.has_ended = self.has_failed = False
+        self.has_ended = self.has_failed = self.more_follows = False
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it failed, or its pass is still running or has raised between two buckets."""
+        return self.has_failed or self.more_follows
 
     def can_take(self, layout: BucketLayout) -> bool:
         """A layer that comes again starts the next step."""
@@ -21,6 +34,34 @@ class Step:
         """Once the next begins. That is also within one pass if two wrappers share a layer."""
         return not self.has_ended and not (in_backward() and self.backward == backward_id())
 
+    @contextlib.contextmanager
+    def failing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.has_failed = True
+            raise
+
+    def before(self, layer: Layer) -> Layer:
+        """A copy, if the step has changed it."""
+        if layer not in self.layers:
+            return layer
+        return dataclasses.replace(layer, uses=layer.uses - 1, used_share=self.layers[layer])
+
     def undo(self) -> None:
         for layer, used_share in self.layers.items():
             layer.uses, layer.used_share = layer.uses - 1, used_share
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """A buffer on its way. On a GPU, waiting for it makes only the current stream wait."""
+
+    step: Step
+    works: list[dist.Work]
+    future: Future[Tensor]
+
+    def wait(self) -> None:
+        with self.step.failing_on_error():  # the future hears of it only after the last work
+            for work in self.works:
+                work.wait()

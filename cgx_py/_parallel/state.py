@@ -140,8 +140,8 @@ class CGXState:
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of what a resumed run needs to go on bit for bit. Not collective.
 
-        With error feedback it differs between ranks, so each should save its own. After a step that
-        failed, it is the state from before that step.
+        With error feedback it differs between ranks, so each should save its own. Under DDP, after
+        a backward pass that failed, it is the state from before that pass.
         """
         group = self._current_group()
         saved = self._compressor.save(group.size())

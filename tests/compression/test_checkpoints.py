@@ -1,6 +1,7 @@
 """Saving and resuming a state."""
 
 import copy
+import dataclasses
 import io
 import os
 import pickle
@@ -15,10 +16,12 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
 from cgx_py._compression import checkpoint
+from cgx_py._compression.sender import Sender
 from tests.support.models import Model, Net, gradients
 from tests.support.ranks import raw, run_ranks, squared_error
 from tests.support.vq.models import AutoEncoder, batch
@@ -391,7 +394,7 @@ def step_fails(rank, world, fault, options):
     ddp, state = hooked(dist.new_group(), **options)
     for step in range(2):
         gradients(ddp, 10 * step + rank)
-    if fault == "mismatch":
+    if fault in ("mismatch", "late future"):
         state.set_bits(layers={"embed.*": 3 + rank})
     before, calls = state.state_dict(), state.stats()["calls"]
 
@@ -401,20 +404,49 @@ def step_fails(rank, world, fault, options):
         dist.barrier()
         if fault == "kill" and rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "out of memory":
+            raise torch.OutOfMemoryError("no room for the gradients on rank 0 and rank 1")
+        if fault == "late future":  # as when a bucket's first call has failed, but not yet its last
+            send = Sender.send
+            Sender.send = lambda *a, **k: dataclasses.replace(send(*a, **k), future=Future())
 
     ddp.module.embed.weight.register_hook(before_the_last_bucket)
     with pytest.raises(RuntimeError, match=r"(?s)gradients.*rank 1|rank 1.*gradients"):
         gradients(ddp, rank)
+    for history in before.get("history", {}).values():
+        assert history.any()
+        history.zero_()
     for _ in range(2):
         after = state.state_dict()
         assert after["layers"] == before["layers"]
         assert summary(after) == summary(before)
 
 
-@pytest.mark.parametrize("options", [FEEDBACK, {}], ids=["feedback", "plain"])
-@pytest.mark.parametrize(("fault", "victim"), [("mismatch", None), ("kill", 1)])
-def test_the_state_after_a_failed_step_is_the_last_good_one(fault, victim, options):
-    run_ranks(step_fails, 2, fault, options, victim=victim)
+@pytest.mark.parametrize(
+    "options", [FEEDBACK, {}, {"precondition": True}], ids=["feedback", "plain", "precondition"]
+)
+@pytest.mark.parametrize("fault", ["mismatch", "late future", "kill", "out of memory"])
+def test_the_state_after_a_failed_step_is_the_last_good_one(fault, options):
+    run_ranks(step_fails, 2, fault, options, victim=1 if fault == "kill" else None)
+
+
+def saves_within_a_step(rank, world):
+    """As a handler of SIGTERM does, on one rank."""
+    for options in (FEEDBACK, {}):
+        (ddp, state), (twin, _), saved = hooked(**options), hooked(**options), []
+        for step in range(4):
+            if step == 2 and rank == 0:
+                before = state.state_dict()
+                ddp.module.embed.weight.register_hook(
+                    lambda _, state=state, saved=saved: saved.append(state.state_dict())
+                )
+            found, expected = (gradients(each, 10 * step + rank) for each in (ddp, twin))
+            assert list(map(raw, found)) == list(map(raw, expected))
+        assert rank or summary(saved[0]) == summary(before)
+
+
+def test_the_state_within_a_step_is_the_one_before_it_and_the_step_goes_on():
+    run_ranks(saves_within_a_step, 2)
 
 
 def copies(rank, world):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..._compression.compressor import Compressor
 from ..._compression.layers import Layers
 from ..._compression.layout import BucketLayout
-from ..._compression.sender import Reduction
+from ..._compression.step import Reduction
 from ..._config import EXACT_BITS
 from ..._parallel.ddp import calls_of
 from ..._torch_compat.autograd import after_backward, in_backward
