@@ -177,8 +177,9 @@ class Compressor:
         """As of the last whole step. A step that is still running goes on undisturbed."""
         if self._feedback and not self._step.is_partial:
             self._feedback.end_step()
-        tracks, history = self._tuner.tracks(), self._history
-        partial = self._step if self._step.is_partial else Step()
+        self._tuner.read_samples()
+        partial, history = self._step if self._step.is_partial else Step(), self._history
+        tracks = self._tuner.tracks() if partial.tracks is None else partial.tracks
         if history and partial.layers:
             history = History(None)  # the kernels have changed a part of it in place
         layers = list(map(partial.before, self.layers))
@@ -226,9 +227,13 @@ class Compressor:
             if self._step.has_failed:
                 self._tuner.read_samples()
                 self._step.undo()
+                if self._step.tracks is not None:
+                    self._tuner.load(self._tuner.policy, self._step.tracks)
                 if self._history and self._step.layers:
                     self._history.forget()
             self._step = Step()
+        if not self._step.layers:
+            self._step.tracks = self._tuner.tracks()
         return self._step
 
     def _start(

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .._torch_compat.autograd import backward_id, in_backward
+from .._torch_compat.autograd import after_backward, backward_id, in_backward
+from .adaptive.error_bound import Track
 from .layers import Layer
 from .layout import BucketLayout
 
@@ -17,13 +18,25 @@ class Step:
     def __init__(self) -> None:
         # Those whose use counts it advanced, with their used shares from before.
         self.layers: dict[Layer, float] = {}
+        self.tracks: dict[Layer, Track] | None = None  # from before, under `max_error`
         self.backward = -1  # the id of the last one that it was a part of
         self.has_ended = self.has_failed = self.more_follows = False
+        self._in_open_passes = 0  # buckets
 
     @property
     def is_partial(self) -> bool:
-        """Whether it failed, or its pass is still running or has raised between two buckets."""
-        return self.has_failed or self.more_follows
+        """Whether it failed, or its backward pass is still running or has raised."""
+        is_running = not self.has_ended and (self.more_follows or self._in_open_passes > 0)
+        return self.has_failed or is_running
+
+    def last_through_this_pass(self) -> None:
+        """Keeps it partial until what has been queued for the end of the pass has run."""
+
+        def close() -> None:
+            self._in_open_passes -= 1
+
+        self._in_open_passes += 1
+        after_backward(close)
 
     def can_take(self, layout: BucketLayout) -> bool:
         """A layer that comes again starts the next step."""

@@ -77,6 +77,8 @@ def _start(
         after_backward(functools.partial(compressor.send_used_rows, group))
     if is_last and in_backward() and buffer.is_cpu:
         after_backward(reduction.wait)  # Ctrl-C interrupts this, but not DDP's own wait after it
+    if is_last is not None:
+        reduction.step.last_through_this_pass()
     if is_last:
         after_backward(compressor.end_step)
     return reduction.future.then(active.rescale) if active else reduction.future

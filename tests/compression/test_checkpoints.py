@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import gc
 import io
 import os
 import pickle
 import signal
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import cgx_py
 from cgx_py._compression import checkpoint
 from cgx_py._compression.sender import Sender
+from cgx_py._compression.step import Reduction
 from tests.support.models import Model, Net, gradients
 from tests.support.ranks import raw, run_ranks, squared_error
 from tests.support.vq.models import AutoEncoder, batch
@@ -366,8 +369,10 @@ def test_a_subgroups_dcp_checkpoint_of_format_1_loads_once_it_is_one_file(tmp_pa
     run_ranks(format_1_of_a_subgroup, 3, tmp_path)
 
 
-def hooked(group=None, **options):
-    ddp = DistributedDataParallel(Net(), process_group=group, bucket_cap_mb=0.02)
+def hooked(group=None, skips=False, **options):
+    ddp = DistributedDataParallel(
+        Net(), process_group=group, bucket_cap_mb=0.02, skip_all_reduce_unused_params=skips
+    )
     return ddp, cgx_py.register(ddp, **options)
 
 
@@ -389,6 +394,13 @@ def test_two_groups_that_save_together_each_get_their_own_residuals(tmp_path):
     assert len(set(run_ranks(two_groups_in_one_checkpoint, 4, tmp_path))) == 4
 
 
+def without_history(saved):
+    for history in saved.get("history", {}).values():
+        assert history.any()
+        history.zero_()
+    return saved
+
+
 def step_fails(rank, world, fault, options):
     """In its last bucket, after the others have arrived."""
     ddp, state = hooked(dist.new_group(), **options)
@@ -396,7 +408,7 @@ def step_fails(rank, world, fault, options):
         gradients(ddp, 10 * step + rank)
     if fault in ("mismatch", "late future"):
         state.set_bits(layers={"embed.*": 3 + rank})
-    before, calls = state.state_dict(), state.stats()["calls"]
+    before, calls = without_history(state.state_dict()), state.stats()["calls"]
 
     def before_the_last_bucket(grad):
         cgx_py.all_reduce(torch.ones(99), group=ddp.process_group)  # queues behind the buckets
@@ -413,40 +425,81 @@ def step_fails(rank, world, fault, options):
     ddp.module.embed.weight.register_hook(before_the_last_bucket)
     with pytest.raises(RuntimeError, match=r"(?s)gradients.*rank 1|rank 1.*gradients"):
         gradients(ddp, rank)
-    for history in before.get("history", {}).values():
-        assert history.any()
-        history.zero_()
     for _ in range(2):
         after = state.state_dict()
         assert after["layers"] == before["layers"]
         assert summary(after) == summary(before)
 
 
-@pytest.mark.parametrize(
-    "options", [FEEDBACK, {}, {"precondition": True}], ids=["feedback", "plain", "precondition"]
-)
+KEEPING = {
+    "feedback": FEEDBACK,
+    "plain": {},
+    "precondition": {"precondition": True},
+    "max_error": {"max_error": 0.2},
+    "skipping buckets": {"skips": True},
+}
+
+
+@pytest.mark.parametrize("options", KEEPING.values(), ids=KEEPING)
 @pytest.mark.parametrize("fault", ["mismatch", "late future", "kill", "out of memory"])
 def test_the_state_after_a_failed_step_is_the_last_good_one(fault, options):
     run_ranks(step_fails, 2, fault, options, victim=1 if fault == "kill" else None)
 
 
-def saves_within_a_step(rank, world):
-    """As a handler of SIGTERM does, on one rank."""
-    for options in (FEEDBACK, {}):
-        (ddp, state), (twin, _), saved = hooked(**options), hooked(**options), []
-        for step in range(4):
-            if step == 2 and rank == 0:
-                before = state.state_dict()
-                ddp.module.embed.weight.register_hook(
-                    lambda _, state=state, saved=saved: saved.append(state.state_dict())
-                )
-            found, expected = (gradients(each, 10 * step + rank) for each in (ddp, twin))
-            assert list(map(raw, found)) == list(map(raw, expected))
-        assert rank or summary(saved[0]) == summary(before)
+def goes_on_after_a_failure(rank, world):
+    def wrap(model, state):
+        ddp = DistributedDataParallel(model, process_group=dist.new_group(), bucket_cap_mb=0.02)
+        ddp.register_comm_hook(state, cgx_py.cgx_hook)
+        return ddp
+
+    models = Net(), Net()
+    state, twin = (cgx_py.CGXState(None, 1024, {"max_error": 0.2}, model=each) for each in models)
+    ddp, unbroken = wrap(models[0], state), wrap(models[1], twin)
+    for step in range(2):
+        gradients(ddp, 10 * step + rank), gradients(unbroken, 10 * step + rank)
+
+    def mismatch(_):
+        cgx_py.all_reduce(torch.ones(99 + rank), group=ddp.process_group, async_op=True)
+
+    with ddp.module.embed.weight.register_hook(mismatch), pytest.raises(RuntimeError):
+        gradients(ddp, rank)
+    dist.destroy_process_group(ddp.process_group)
+    del ddp
+    gc.collect()
+    ddp = wrap(models[0], state)
+    for step in range(3):
+        assert list(map(raw, gradients(ddp, step))) == list(map(raw, gradients(unbroken, step)))
+    assert state.state_dict()["layers"] == twin.state_dict()["layers"]
 
 
-def test_the_state_within_a_step_is_the_one_before_it_and_the_step_goes_on():
-    run_ranks(saves_within_a_step, 2)
+def test_a_state_goes_on_in_a_new_group_as_if_the_failed_step_had_not_been():
+    run_ranks(goes_on_after_a_failure, 2)
+
+
+def saves_within_a_step(rank, world, options):
+    """On one rank, as a handler of SIGTERM does: before the last bucket, and in the wait for it."""
+    (ddp, state), (twin, _), saved = hooked(**options), hooked(**options), []
+    wait = Reduction.wait
+
+    def save(_):
+        if rank == 0 and step == 2:
+            saved.append(state.state_dict())
+
+    ddp.module.embed.weight.register_hook(save)
+    for step in range(4):
+        if rank == 0 and step == 2:
+            before = state.state_dict()
+        with mock.patch.object(Reduction, "wait", lambda self: (save(self), wait(self))):
+            found = gradients(ddp, 10 * step + rank)
+        assert list(map(raw, found)) == list(map(raw, gradients(twin, 10 * step + rank)))
+        assert {each["uses"] for each in state.state_dict()["layers"].values()} == {step + 1}
+    if rank == 0:
+        assert list(map(summary, saved)) == 2 * [summary(without_history(before))]
+
+
+@pytest.mark.parametrize("options", KEEPING.values(), ids=KEEPING)
+def test_the_state_within_a_step_is_the_one_before_it_and_the_step_goes_on(options):
+    run_ranks(saves_within_a_step, 2, options)
 
 
 def copies(rank, world):

@@ -87,8 +87,10 @@ class Tuner:
         return {"auto": {"bits": self._auto.bits, "decisions": list(map(dict, self._decisions))}}
 
     def tracks(self) -> dict[Layer, Track] | None:
+        if not self._bound:
+            return None
         self.read_samples()
-        return dict(self._tracks) if self._bound else None
+        return dict(self._tracks)
 
     def load(self, policy: BitPolicy, tracks: dict[Layer, Track]) -> None:
         self.read_samples()
