@@ -1,4 +1,6 @@
 import os
+import subprocess
+import tempfile
 
 import hypothesis
 import pytest
@@ -21,6 +23,7 @@ def no_cgx_variables(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="cuda runs the tests marked any_device or gpu")
+    parser.addoption("--jitter", action="store_true", help="delays threads at random, for races")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,6 +41,12 @@ def pytest_cmdline_main(config):
 
 def pytest_configure(config):
     os.environ[devices.VARIABLE] = config.getoption("device")
+    if config.getoption("jitter") and not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        source, library = config.rootpath / "tests/support/native/jitter.cpp", f"{folder.name}/j.so"
+        subprocess.run(["g++", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        os.environ["LD_PRELOAD"] = library  # for every process that a test starts
 
 
 def pytest_collection_modifyitems(config, items):

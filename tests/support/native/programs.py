@@ -217,7 +217,7 @@ def check(command, chosen):
         input=requests,
         capture_output=True,
         timeout=900,
-        env={**os.environ, "ASAN_OPTIONS": "detect_stack_use_after_return=0"},
+        env={**os.environ, "ASAN_OPTIONS": "detect_stack_use_after_return=0", "LD_PRELOAD": ""},
     )
     assert result.returncode == 0, result.stderr.decode()
     at = 0
