@@ -25,12 +25,13 @@ static at::Tensor first_of(const Backend::Tensors& tensors) {
 Backend::Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings,
                  Splitter splitter)
     : Base(gloo.backend->getRank(), gloo.backend->getSize()),
+      shared_gloo_(std::make_shared<Inner>(gloo.backend)),
       gloo_(std::move(gloo)),
       nccl_(std::move(nccl)),
       settings_(std::move(settings)),
       splitter_(std::move(splitter)),
       monitor_(gloo_.engine->monitor()) {
-  if (monitor_) monitor_->on_failure(severing(gloo_.backend));
+  if (monitor_) monitor_->on_failure(severing(shared_gloo_));
 }
 
 std::vector<const Backend::Route*> Backend::routes() const {
@@ -91,7 +92,7 @@ WorkPtr Backend::checked(const Named& call, c10::Device device, std::chrono::mil
   if (!on_gloo) {
     return launch_on_nccl(device, std::move(request), call.writes ? outputs : Tensors(), launch);
   }
-  return issued_on_gloo(launch_when_agreed(monitor_, gloo_.backend, std::move(request), call.type,
+  return issued_on_gloo(launch_when_agreed(monitor_, shared_gloo_, std::move(request), call.type,
                                            device, std::move(outputs), std::move(launch)));
 }
 

@@ -146,6 +146,7 @@ class Backend final : public c10d::Backend {
     std::vector<WorkPtr> on_gloo;
   };
 
+  const std::shared_ptr<const Inner> shared_gloo_;  // for WeakGloo; first, to outlast the monitor
   const Route gloo_;
   const std::optional<Route> nccl_;
   const settings::Settings settings_;

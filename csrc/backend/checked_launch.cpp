@@ -84,16 +84,15 @@ void end_barrier(DeferredCall deferred) {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>& monitor,
-                                                  const c10::intrusive_ptr<c10d::Backend>& gloo,
-                                                  Monitor::Request request, c10d::OpType type,
-                                                  c10::Device device,
+                                                  const WeakGloo& gloo, Monitor::Request request,
+                                                  c10d::OpType type, c10::Device device,
                                                   std::vector<at::Tensor> outputs, Launch launch) {
   DeferredCall deferred{
       nullptr, c10::make_intrusive<HostWork>(type, device, monitor), std::move(outputs), {}};
   if (!device.is_cpu()) deferred.stream = current_stream(device);
   request.is_barrier = type == c10d::OpType::BARRIER;
-  auto then = [deferred, launch, is_barrier = request.is_barrier,
-               weak = c10::weak_intrusive_ptr<c10d::Backend>(gloo), caller = at::ThreadLocalState(),
+  auto then = [deferred, launch, is_barrier = request.is_barrier, gloo,
+               caller = at::ThreadLocalState(),
                refusal = std::exception_ptr()](const auto& call, bool may_wait) mutable {
     DeferredCall launching = deferred;
     launching.call = call;
@@ -115,9 +114,9 @@ c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>
       call->report_refusal(error.what());
       return launching.fail(refusal), true;
     }
-    call->if_stuck([work = launching.work, weak](const std::string& failure) {
+    call->if_stuck([work = launching.work, gloo](const std::string& failure) {
       // Never freed: its destructor would wait for the stuck thread, until the group's timeout.
-      static_cast<void>(weak.lock().release());
+      if (const auto alive = gloo.lock()) c10::raw::intrusive_ptr::incref(alive->get());
       static_cast<HostWork&>(*work).fail(backend_error("cgx: " + failure));
     });
     follow(std::move(launching), std::move(launched));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/executor.h"
+#include "transport/sever.h"
 
 namespace cgx {
 
@@ -12,9 +13,8 @@ using Launch = std::function<c10::intrusive_ptr<c10d::Work>()>;
 // work's result is `outputs`, unless the launched work has its own. A barrier is launched only if
 // the monitor has stopped.
 c10::intrusive_ptr<c10d::Work> launch_when_agreed(const std::shared_ptr<Monitor>& monitor,
-                                                  const c10::intrusive_ptr<c10d::Backend>& gloo,
-                                                  Monitor::Request request, c10d::OpType type,
-                                                  c10::Device device,
+                                                  const WeakGloo& gloo, Monitor::Request request,
+                                                  c10d::OpType type, c10::Device device,
                                                   std::vector<at::Tensor> outputs, Launch launch);
 
 }  // namespace cgx

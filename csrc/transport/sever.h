@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <memory>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -29,10 +30,14 @@ inline void sever(c10d::Backend& gloo) {
   sever(gloo, all);
 }
 
+// Not c10's weak pointer, which puts off the destructor until the last weak pointer goes. That can
+// be on one of gloo's threads, which would then join itself.
+using WeakGloo = std::weak_ptr<const c10::intrusive_ptr<c10d::Backend>>;
+
 // An action that severs `gloo` if it still exists.
-inline auto severing(const c10::intrusive_ptr<c10d::Backend>& gloo) {
-  return [weak = c10::weak_intrusive_ptr<c10d::Backend>(gloo)](const std::string&) {
-    if (const auto alive = weak.lock()) sever(*alive);
+inline auto severing(WeakGloo gloo) {
+  return [gloo](const std::string&) {
+    if (const auto alive = gloo.lock()) sever(**alive);
   };
 }
 

@@ -1,16 +1,21 @@
 """Starting, destroying, starting again and exiting."""
 
+import contextlib
 import gc
 import os
+import threading
 import time
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import cgx_py
+from cgx_py._config import Use, read
+from cgx_py._distributed.groups import engine_for
 from cgx_py._distributed.rendezvous import meet
 from tests.support.ranks import run_ranks, torchrun
 
@@ -45,6 +50,44 @@ def again_and_again(rank, world, backend, path):
 @pytest.mark.parametrize("backend", ["cgx", "gloo"])
 def test_destroy_and_init_again_leak_nothing(backend, tmp_path):
     run_ranks(again_and_again, 3, backend, str(tmp_path / "store"), backend=None)
+
+
+def outlived_by_its_monitor(rank, world):
+    def workers():
+        names = set()
+        for path in Path("/proc/self/task").glob("*/comm"):
+            with contextlib.suppress(OSError):  # it has ended
+                if path.read_text() == "pt_gloo_runloop\n":
+                    names.add(path.parent.name)
+        return names
+
+    def note_worker(_):
+        served.add(str(threading.get_native_id()))
+
+    group, served = dist.new_group(), set()
+    if rank == 1:
+        dist.barrier()
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    noted = work.get_future().then(note_worker)
+    if rank == 0:  # whose callback is in place before the call can end
+        dist.barrier()
+    noted.wait()
+    # It keeps the monitor, as a thread of gloo does for a moment after each call.
+    engine = engine_for(group, torch.device("cpu"), read(Use.backend, {}))
+    is_gloos = served <= workers()
+    dist.destroy_process_group(group)
+    del group, work
+    gc.collect()
+    deadline = time.monotonic() + 20  # /proc still lists a thread for a moment after its join
+    while served & workers():
+        assert time.monotonic() < deadline, f"{engine} keeps gloo's threads"
+        time.sleep(0.01)
+    return is_gloos
+
+
+def test_gloo_ends_with_its_group_and_not_with_the_monitor():
+    """Else one of its own threads could let go of it last, and abort in joining itself."""
+    assert any(run_ranks(outlived_by_its_monitor, 2))
 
 
 @pytest.mark.parametrize(
