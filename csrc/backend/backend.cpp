@@ -368,11 +368,12 @@ Backend::Inner Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                               const std::vector<int>& ranks,
                               const c10::intrusive_ptr<Options>& opts) {
   if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
-  if (auto same = split_.lock(); same && split_store_.lock() == store) return same;
+  if (const auto last = last_split_.lock(); last && last->store == store) {
+    return Inner::reclaim_copy(last->child);
+  }
   const c10::intrusive_ptr<Backend> child = splitter_(store, ranks, opts);
   if (const auto device = getBoundDeviceId()) child->eagerConnectSingleDevice(*device);
-  split_store_ = store;
-  split_ = Inner(child);
+  last_split_ = child->origin_ = std::make_shared<Split>(Split{store, child.get()});
   return child;
 }
 

@@ -161,9 +161,14 @@ class Backend final : public c10d::Backend {
   };
   std::atomic<AlignedDevice> last_used_{AlignedDevice{c10::kCPU}};
   std::optional<Coalescing> coalescing_;
-  // torch asks once per device type for the same subgroup.
-  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
-  c10::weak_intrusive_ptr<c10d::Backend> split_{Inner()};
+  // torch asks once per device type for the same subgroup, and holds it in between. c10's weak
+  // pointer would keep a destroyed subgroup's connections open.
+  struct Split {
+    c10::intrusive_ptr<c10d::Store> store;
+    Backend* child;
+  };
+  std::shared_ptr<Split> origin_;  // if this is the child
+  std::weak_ptr<Split> last_split_;
 };
 
 }  // namespace cgx

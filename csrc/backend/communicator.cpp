@@ -93,6 +93,9 @@ class InvalidatingWork final : public c10d::Work {
     return std::ranges::any_of(outputs_, [&](const auto& own) { return may_overlap(own, tensor); });
   }
 
+  // The communicator's weak pointer puts off the destructor until the next call.
+  void release_resources() override { inner_.reset(), outputs_.clear(); }
+
  private:
   void follow_check() {
     const std::lock_guard lock(mutex_);
@@ -103,10 +106,10 @@ class InvalidatingWork final : public c10d::Work {
     checked_ = mark(current_stream(device_));
   }
 
-  const Communicator::WorkPtr inner_;
+  Communicator::WorkPtr inner_;
   const std::weak_ptr<Communicator> communicator_;
   const c10::Device device_;
-  const std::vector<at::Tensor> outputs_;
+  std::vector<at::Tensor> outputs_;
   std::shared_ptr<c10::Event> checked_;
 };
 

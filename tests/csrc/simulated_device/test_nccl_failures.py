@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import cgx_py
 from tests.support.native.simulation import LEAVE_ALONE, LENGTH, STOCK_NCCL, logged, upload
@@ -196,6 +197,20 @@ def unharmed(fake, rank, world):
 
 def test_with_handling_off_good_results_stay_and_floats_need_no_wait_for_the_device(run):
     run(unharmed, env={HANDLING: "0"})
+
+
+def drops_a_result(fake, rank, world):
+    tensor = upload(torch.ones(LENGTH))
+    memory = StorageWeakRef(tensor.untyped_storage())
+    exact_all_reduce(tensor, group=connected(), async_op=True).wait()
+    assert (tensor.cpu() == world).all()
+    del tensor
+    while not memory.expired():
+        time.sleep(0.01)
+
+
+def test_with_handling_off_a_result_is_freed_without_a_further_call(run):
+    run(drops_a_result, env={HANDLING: "0"}, timeout=30)
 
 
 def fails_during_a_launch(fake, rank, world, compressed):

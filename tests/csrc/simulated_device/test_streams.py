@@ -1,7 +1,10 @@
 """The product's path for GPUs, on a simulated device whose streams run as late as they can."""
 
+import gc
 import os
+import time
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -209,6 +212,26 @@ def subgroups(fake, rank, world):
 
 def test_subgroups_with_a_device_id(run):
     assert run(subgroups, world=4, bound=True) == [[["connect"]] * 3] * 3 + [[["connect"]] * 2]
+
+
+def splits_and_destroys(fake, rank, world):
+    def sockets():
+        gc.collect()
+        return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
+
+    dist.barrier()
+    before = sockets()
+    group = dist.split_group(split_ranks=[[0, 1]])
+    dist.barrier(group)
+    assert sockets() > before
+    dist.destroy_process_group(group)
+    del group, fake.made[-1]
+    while sockets() > before:
+        time.sleep(0.01)
+
+
+def test_a_destroyed_subgroup_closes_its_connections(run):
+    run(splits_and_destroys, bound=True, timeout=30)
 
 
 def without_gloo(fake, rank, world):
