@@ -262,6 +262,10 @@ void bind_engine(py::module_& m) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
 
+  Backend::release_gil = [] {
+    const bool is_held = Py_IsInitialized() && PyGILState_Check();
+    return std::shared_ptr<void>(is_held ? new py::gil_scoped_release : nullptr);
+  };
   Backend::choose_settings = [](const std::string& group_name, const settings::Settings& settings) {
     const py::gil_scoped_acquire gil;
     return py::module_::import("cgx_py._C")

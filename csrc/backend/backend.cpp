@@ -22,10 +22,15 @@ static at::Tensor first_of(const Backend::Tensors& tensors) {
   return tensors.empty() ? at::empty({0}) : tensors[0];
 }
 
+// The program's callback can be the group's last owner, on a thread that gloo's destructor joins.
+static void let_go_of_gloo(const Backend::Inner* gloo) {
+  is_gloo_worker ? std::thread([gloo] { delete gloo; }).detach() : delete gloo;
+}
+
 Backend::Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings,
                  Splitter splitter)
     : Base(gloo.backend->getRank(), gloo.backend->getSize()),
-      shared_gloo_(std::make_shared<Inner>(gloo.backend)),
+      shared_gloo_(new Inner(gloo.backend), let_go_of_gloo),
       gloo_(std::move(gloo)),
       nccl_(std::move(nccl)),
       settings_(std::move(settings)),

@@ -39,6 +39,11 @@ class Backend final : public c10d::Backend {
   // of the backends of a stock group, which shuts them down itself.
   Backend(Route gloo, std::optional<Route> nccl, settings::Settings settings, Splitter splitter);
 
+  // The members join threads that may be waiting for the GIL, and DDP's reducer lets go of its
+  // group with the GIL held. The bindings set the function, whose result takes the GIL back.
+  ~Backend() override { without_gil_ = release_gil(); }
+  static inline std::shared_ptr<void> (*release_gil)() = nullptr;
+
   const std::shared_ptr<Engine>& engine(c10::Device device) {
     note_use_of(device);
     return route(device).engine;
@@ -146,7 +151,8 @@ class Backend final : public c10d::Backend {
     std::vector<WorkPtr> on_gloo;
   };
 
-  const std::shared_ptr<const Inner> shared_gloo_;  // for WeakGloo; first, to outlast the monitor
+  std::shared_ptr<void> without_gil_;               // first, to outlast the rest
+  const std::shared_ptr<const Inner> shared_gloo_;  // for WeakGloo; it outlasts the monitor
   const Route gloo_;
   const std::optional<Route> nccl_;
   const settings::Settings settings_;

@@ -60,6 +60,7 @@ void follow(DeferredCall deferred, c10::intrusive_ptr<c10d::Work> launched) {
   // one that waits for a further call would block the thread that has to let it through.
   future->addCallback([deferred, launcher = std::this_thread::get_id()](c10::ivalue::Future& done) {
     if (std::this_thread::get_id() != launcher) {
+      is_gloo_worker = true;
       return deferred.end_with([&] { return done.value(); });
     }
     if (!done.hasError() && deferred.host_work().complete_unobserved(done.value())) return;

@@ -7,6 +7,9 @@
 
 namespace cgx {
 
+// Set once this thread has ended a transfer, and so may have run the program's callbacks.
+inline thread_local bool is_gloo_worker = false;
+
 using Launch = std::function<c10::intrusive_ptr<c10d::Work>()>;
 
 // Does not wait for peers. `launch` may run later, on another thread, for tensors on `device`. The

@@ -1,6 +1,7 @@
 """Starting, destroying, starting again and exiting."""
 
 import contextlib
+import functools
 import gc
 import os
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import cgx_py
 from cgx_py._config import Use, read
@@ -52,42 +54,69 @@ def test_destroy_and_init_again_leak_nothing(backend, tmp_path):
     run_ranks(again_and_again, 3, backend, str(tmp_path / "store"), backend=None)
 
 
+def gloo_workers(count):
+    """Waits for that many: a thread names itself, and /proc lists it a moment after its join."""
+    while True:
+        with contextlib.suppress(OSError):  # one has ended
+            names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+            if names.count("pt_gloo_runloop\n") == count:
+                return
+        time.sleep(0.01)
+
+
 def outlived_by_its_monitor(rank, world):
-    def workers():
-        names = set()
-        for path in Path("/proc/self/task").glob("*/comm"):
-            with contextlib.suppress(OSError):  # it has ended
-                if path.read_text() == "pt_gloo_runloop\n":
-                    names.add(path.parent.name)
-        return names
-
-    def note_worker(_):
-        served.add(str(threading.get_native_id()))
-
-    group, served = dist.new_group(), set()
-    if rank == 1:
-        dist.barrier()
-    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-    noted = work.get_future().then(note_worker)
-    if rank == 0:  # whose callback is in place before the call can end
-        dist.barrier()
-    noted.wait()
+    group = dist.new_group()
+    dist.broadcast(torch.ones(1), 0, group=group)
     # It keeps the monitor, as a thread of gloo does for a moment after each call.
     engine = engine_for(group, torch.device("cpu"), read(Use.backend, {}))
-    is_gloos = served <= workers()
+    gloo_workers(4)
     dist.destroy_process_group(group)
-    del group, work
-    gc.collect()
-    deadline = time.monotonic() + 20  # /proc still lists a thread for a moment after its join
-    while served & workers():
-        assert time.monotonic() < deadline, f"{engine} keeps gloo's threads"
-        time.sleep(0.01)
-    return is_gloos
+    del group
+    gloo_workers(2)
+    del engine
 
 
 def test_gloo_ends_with_its_group_and_not_with_the_monitor():
     """Else one of its own threads could let go of it last, and abort in joining itself."""
-    assert any(run_ranks(outlived_by_its_monitor, 2))
+    run_ranks(outlived_by_its_monitor, 2, timeout=60)
+
+
+def ends_under_a_callback(rank, world, last_owner):
+    started, dropped, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def callback(owned, future):
+        started.set()
+        dropped.wait()
+        time.sleep(0.2)  # and then needs the GIL
+        ended.set()
+
+    group = dist.new_group()
+    model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
+    reducer = model.reducer
+    if rank == 0:
+        work = dist.broadcast(torch.ones(1), 1, group=group, async_op=True)
+        work.get_future().then(functools.partial(callback, last_owner == "callback" and group))
+        del work
+    dist.barrier()
+    if rank == 0:
+        started.wait()
+    else:
+        dist.broadcast(torch.ones(1), 1, group=group)
+    dist.destroy_process_group(group)
+    del group, model
+    gc.collect()
+    if last_owner == "reducer":
+        dropped.set()
+    del reducer
+    dropped.set()
+    gloo_workers(2)
+    assert rank == 1 or ended.wait(30)
+
+
+@pytest.mark.parametrize("last_owner", ["reducer", "callback"])
+def test_a_group_can_end_while_gloo_runs_a_callback(last_owner):
+    """Stock gloo hangs under DDP's reducer, which holds the GIL, and aborts under the callback."""
+    run_ranks(ends_under_a_callback, 2, last_owner, timeout=60)
 
 
 @pytest.mark.parametrize(
