@@ -1,4 +1,4 @@
-"""Asks Linux how many bytes this process has put on its TCP sockets."""
+"""Asks Linux which sockets this process has, and how many bytes it has put on them."""
 
 import contextlib
 import os
@@ -11,14 +11,22 @@ import torch.distributed as dist
 _NOT_SENT, _BYTES_SENT, _BYTES_RETRANSMITTED = 144, 200, 208
 
 
+def descriptors() -> list[int]:
+    """Those of the open sockets."""
+    found = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # closed meanwhile
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                found.append(int(name))
+    return found
+
+
 def bytes_written() -> int:
     """Everything written to the open TCP sockets, gloo's own headers included."""
     total = 0
-    for name in os.listdir("/proc/self/fd"):
+    for descriptor in descriptors():
         with contextlib.suppress(OSError):  # closed meanwhile, or not TCP
-            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                continue
-            with socket.socket(fileno=os.dup(int(name))) as connection:
+            with socket.socket(fileno=os.dup(descriptor)) as connection:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 232)
             total += struct.unpack_from("I", info, _NOT_SENT)[0]
             total += struct.unpack_from("Q", info, _BYTES_SENT)[0]

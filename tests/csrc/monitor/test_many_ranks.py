@@ -1,6 +1,5 @@
 """Groups in which most ranks have no connection between their monitors."""
 
-import contextlib
 import os
 import signal
 import threading
@@ -109,14 +108,6 @@ def test_a_slow_rank_is_not_blamed_for_a_bad_argument():
     run_ranks(pauses_in_a_refused_call, 2, hosts="ab")
 
 
-def count_sockets():
-    count = 0
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            count += os.readlink(f"/proc/self/fd/{name}").startswith("socket:")
-    return count
-
-
 def costs(rank, world):
     cgx_py.all_reduce(tensor := random_values(1 << 19, seed=rank))
     truth = random_values(1 << 19, seed=rank)
@@ -125,7 +116,7 @@ def costs(rank, world):
     before = sockets.bytes_written()
     for _ in range(10):
         dist.all_reduce(torch.ones(1))
-    return raw(tensor), count_sockets(), (sockets.bytes_written() - before) / 10
+    return raw(tensor), len(sockets.descriptors()), (sockets.bytes_written() - before) / 10
 
 
 @pytest.mark.long
@@ -145,7 +136,8 @@ def beside_the_programs_own_calls(rank, world):
     )
     dist.all_reduce(exact := torch.ones(1 << 18))
     pending.wait()
-    assert (tensor == world).all() and (exact == world).all() and count_sockets() < 2 * world
+    assert (tensor == world).all() and (exact == world).all()
+    assert len(sockets.descriptors()) < 2 * world
     with pytest.raises(dist.DistBackendError, match="rank 5 on 100"):
         cgx_py.all_reduce(torch.ones(99 + (rank == 5)))
 

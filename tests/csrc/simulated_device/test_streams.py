@@ -4,7 +4,6 @@ import gc
 import os
 import time
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,6 +22,7 @@ from tests.support.native.simulation import (
 )
 from tests.support.ranks import random_values, raw
 from tests.support.routes import ALL_TALK, CROSS, RINGS
+from tests.support.sockets import descriptors
 
 pytestmark = pytest.mark.slow
 
@@ -217,7 +217,7 @@ def test_subgroups_with_a_device_id(run):
 def splits_and_destroys(fake, rank, world):
     def sockets():
         gc.collect()
-        return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
+        return len(descriptors())
 
     dist.barrier()
     before = sockets()
